@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -35,8 +36,15 @@ class Storage {
   virtual void verify_range(std::uint64_t /*offset*/, std::uint64_t /*count*/) const {}
   void verify() const { verify_range(0, size()); }
 
-  /// The bytes themselves if they are addressable, else null.
+  /// The bytes themselves if they are addressable and stay where they are, else null.
   virtual const std::byte* data() const { return nullptr; }
+
+  /// Whether the bytes are in this process's memory, though their owner may move them.
+  virtual bool is_addressable() const { return data() != nullptr; }
+
+  /// Calls `use` with the address of such bytes. If they move, the call is cut short or repeated,
+  /// so it may only copy from them.
+  virtual void with_data(const std::function<void(const std::byte*)>& use) const { use(data()); }
 
   virtual Access access() const { return Access::Parallel; }
 };

@@ -11,6 +11,7 @@
 
 #include "formats/python_types.hpp"
 #include "formats/torch_types.hpp"
+#include "io/movable_memory.hpp"
 #include "streams.hpp"
 #include "value/depth_guard.hpp"
 #include "value/paths.hpp"
@@ -37,9 +38,28 @@ struct TensorAttributes {
   nb::object requires_grad = interned("requires_grad");
   nb::object is_conj = interned("is_conj");
   nb::object is_neg = interned("is_neg");
-  nb::object data_ptr = interned("data_ptr");
-  nb::object nbytes = interned("nbytes");
+  nb::object implementation = interned("_cdata");
   nb::object dict = interned("__dict__");
+};
+
+/// tensorkeep._reduce.TorchSupport, which documents the fields.
+struct TorchSupport {
+  explicit TorchSupport(nb::handle support)
+      : tensor(support.attr("tensor")),
+        parameter(support.attr("parameter")),
+        strided(support.attr("strided")),
+        describe_storage(support.attr("describe_storage")),
+        address_offset(nb::cast<std::size_t>(support.attr("address_offset"))),
+        size_offset(nb::cast<std::size_t>(support.attr("size_offset"))),
+        is_cpu_addressable(nb::cast<bool>(support.attr("is_cpu_addressable"))) {}
+
+  nb::object tensor;
+  nb::object parameter;
+  nb::object strided;
+  nb::object describe_storage;
+  std::size_t address_offset;
+  std::size_t size_offset;
+  bool is_cpu_addressable;
 };
 
 Shape to_shape(nb::handle tuple) {
@@ -54,7 +74,10 @@ bool is_true(const nb::object& value) { return value.ptr() == Py_True; }
 
 class Capturer {
  public:
-  explicit Capturer(nb::handle hooks) : hooks_(hooks), torch_(hooks.attr("torch_support")()) {}
+  explicit Capturer(nb::handle hooks) : hooks_(hooks) {
+    const nb::object support = hooks.attr("torch_support")();
+    if (!support.is_none()) torch_.emplace(support);
+  }
 
   Value run(nb::handle value) {
     graph_.set_root(visit(value));
@@ -66,11 +89,10 @@ class Capturer {
   }
 
  private:
-  using Memory = std::tuple<const std::byte*, std::size_t, std::string>;
-  struct ByAddress {
-    std::size_t operator()(const Memory& memory) const {
-      return std::hash<const void*>()(std::get<0>(memory));
-    }
+  struct Captured {
+    StoragePtr storage;
+    std::string device;
+    MovableMemory memory;
   };
 
   struct Failure {
@@ -170,12 +192,12 @@ class Capturer {
 
   // Most tensors are described here, at a fraction of the cost of their __reduce_ex__.
   bool fill_ordinary_tensor(Node& node, nb::handle value) {
-    if (torch_.is_none()) return false;
-    const bool is_parameter = value.type().is(torch_[1]);
-    if (!is_parameter && !value.type().is(torch_[0])) return false;
+    if (!torch_) return false;
+    const bool is_parameter = value.type().is(torch_->parameter);
+    if (!is_parameter && !value.type().is(torch_->tensor)) return false;
     const bool is_cpu = is_true(value.attr(names_.is_cpu));
     if (!(is_cpu || is_true(value.attr(names_.is_cuda))) ||
-        !value.attr(names_.layout).is(torch_[2]) || is_true(value.attr(names_.is_nested))) {
+        !value.attr(names_.layout).is(torch_->strided) || is_true(value.attr(names_.is_nested))) {
       return false;
     }
     const DType dtype = dtype_of(value.attr(names_.dtype));
@@ -188,8 +210,9 @@ class Capturer {
                   .shape = to_shape(nb::object(value.attr(names_.shape))),
                   .strides = to_shape(value.attr(names_.stride)()),
                   .offset = nb::cast<std::int64_t>(value.attr(names_.storage_offset)())};
-    std::tie(tensor.storage, tensor.device) =
-        storage_of(value.attr(names_.untyped_storage)(), is_cpu);
+    const Captured& captured = storage_of(*torch_, value.attr(names_.untyped_storage)(), is_cpu);
+    tensor.storage = captured.storage;
+    tensor.device = captured.device;
     check_bounds(tensor);
     tensor.attributes = visit_attributes(value);
     node.set(std::move(tensor));
@@ -204,20 +227,46 @@ class Capturer {
     return dtypes_[dtype.ptr()] = *found;
   }
 
-  std::pair<StoragePtr, std::string> storage_of(const nb::object& untyped, bool is_cpu = false) {
+  // share_memory_() and resize_() move a storage's bytes, and the latter does not hold the GIL. So
+  // no address is kept: each read looks it up in the StorageImpl, which lives as long as `untyped`.
+  const Captured& storage_of(const TorchSupport& torch, const nb::object& untyped,
+                             bool is_cpu = false) {
+    const auto* implementation = static_cast<const std::byte*>(
+        PyLong_AsVoidPtr(nb::object(untyped.attr(names_.implementation)).ptr()));
+    if (const auto known = storages_.find(implementation); known != storages_.end()) {
+      return known->second;
+    }
     alive_.append(untyped);
-    const auto* address =
-        static_cast<const std::byte*>(PyLong_AsVoidPtr(untyped.attr(names_.data_ptr)().ptr()));
-    const auto size = nb::cast<std::size_t>(untyped.attr(names_.nbytes)());
+    const MovableMemory memory{
+        reinterpret_cast<const std::byte* const*>(implementation + torch.address_offset),
+        reinterpret_cast<const std::uint64_t*>(implementation + torch.size_offset)};
     std::string device = "cpu";
     nb::object read = nb::none();
-    if (!is_cpu || !address || !is_true(torch_[4]))
-      std::tie(device, read) = nb::cast<std::pair<std::string, nb::object>>(torch_[3](untyped));
-    StoragePtr& storage = storages_[{address, size, device}];
-    if (!storage || size == 0) {
-      storage = read.is_none() ? borrow({address, size}) : callback_storage(read, size);
+    if (!is_cpu || !torch.is_cpu_addressable || !memory.address()) {
+      std::tie(device, read) =
+          nb::cast<std::pair<std::string, nb::object>>(torch.describe_storage(untyped));
     }
-    return {storage, std::move(device)};
+    StoragePtr storage = read.is_none() ? borrow_movable(memory, fault_guard_)
+                                        : callback_storage(read, memory.size());
+    Captured& captured = storages_[implementation];
+    captured = {std::move(storage), std::move(device), memory};
+    share_with_alias(captured);
+    return captured;
+  }
+
+  // Two of torch's storages may be over the same memory, as after two calls of from_numpy().
+  void share_with_alias(Captured& captured) {
+    const std::byte* address = captured.memory.address();
+    const std::uint64_t size = captured.storage->size();
+    if (size == 0) return;
+    const Captured*& earlier = by_address_[address];
+    const bool is_alias = earlier && earlier->memory.address() == address &&
+                          earlier->storage->size() == size && earlier->device == captured.device;
+    if (is_alias) {
+      captured.storage = earlier->storage;
+    } else {
+      earlier = &captured;
+    }
   }
 
   // _reduce.reduce documents the forms.
@@ -227,10 +276,10 @@ class Capturer {
     if (kind == "name")
       return node.set(Name{to_utf8(nb::object(form[1])), to_utf8(nb::object(form[2]))});
     if (kind == "like") return fill(node, nb::object(form[1]));
-    if (kind == "storage") {
-      auto [storage, device] = storage_of(form[1]);
+    if (kind == "storage" && torch_) {
+      const Captured& captured = storage_of(*torch_, form[1]);
       const DType dtype = form[2].is_none() ? DType::UInt8 : dtype_of(form[2]);
-      return node.set(raw_storage(std::move(storage), dtype, std::move(device)));
+      return node.set(raw_storage(captured.storage, dtype, captured.device));
     }
     Object object{.construction = kind == "call" ? Construction::Call : Construction::New,
                   .callee = visit(nb::object(form[1])),
@@ -247,13 +296,15 @@ class Capturer {
   }
 
   nb::handle hooks_;
-  nb::object torch_;  ///< What _reduce.torch_support() gives.
+  std::optional<TorchSupport> torch_;  ///< None unless torch is imported.
   TensorAttributes names_;
   Graph graph_;
   nb::list alive_;
   ScratchMap<PyObject*, Node*> memo_;
   std::unordered_map<PyObject*, DType> dtypes_;
-  ScratchMap<Memory, StoragePtr, ByAddress> storages_;
+  ScratchMap<const std::byte*, Captured> storages_;  ///< By the address of the StorageImpl.
+  ScratchMap<const std::byte*, const Captured*> by_address_;
+  std::shared_ptr<const FaultGuard> fault_guard_ = std::make_shared<FaultGuard>();
   std::optional<Failure> failure_;
   int depth_ = 0;
 };

@@ -181,7 +181,7 @@ Transfer make_transfer(StoragePtr from, nb::handle destination) {
   if (nb::isinstance<nb::int_>(destination)) {
     transfer.memory = static_cast<std::byte*>(PyLong_AsVoidPtr(destination.ptr()));
     if (!transfer.memory && transfer.from->size() > 0) {
-      throw nb::value_error("torch gave a tensor without memory, as it does in FakeTensorMode");
+      throw nb::value_error("torch gave a tensor without memory");
     }
   } else if (!destination.is_none()) {
     transfer.consumer = [write = share(destination)](std::uint64_t offset, auto bytes) {

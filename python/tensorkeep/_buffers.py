@@ -36,6 +36,7 @@ def load_buffers(
     verify: bool,
 ) -> list[torch.Tensor]:
     """One filled tensor for each of the loader's buffers."""
+    _devices.require_real_tensors()
     layouts, stay_on_cpu = loader.buffers(), set(loader.cpu_buffers())
     remap = map_location if callable(map_location) else None
     saved_devices = {layout[3] for layout in layouts}

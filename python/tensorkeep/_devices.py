@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
 
+from tensorkeep._errors import UnsavableError
 from tensorkeep._staging import ring_for
 
 MapLocation: TypeAlias = (
@@ -20,6 +23,12 @@ CPU = torch.device("cpu")
 def is_host(device: torch.device) -> bool:
     """Whether the core can use a tensor's address."""
     return device.type == "cpu"
+
+
+def require_real_tensors() -> None:
+    """Refuse to go on in a FakeTensorMode, where new tensors and views have made-up addresses."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        raise ValueError("tensors have no memory inside a FakeTensorMode. Call this outside it")
 
 
 def exists(device: torch.device) -> bool:
@@ -54,16 +63,38 @@ def choose(saved: str, map_location: MapLocation) -> torch.device:
     return CPU if device.type == "cpu" else device
 
 
+@functools.cache
+def storage_field_offsets() -> tuple[int, int]:
+    """Where a StorageImpl keeps its address and its size, which the core reads without the GIL."""
+    sample = torch.UntypedStorage(1237, device=CPU)
+    words = list((ctypes.c_uint64 * 8).from_address(sample._cdata))
+    return 8 * words.index(sample.data_ptr()), 8 * words.index(sample.nbytes())
+
+
 def describe_storage(storage: torch.UntypedStorage) -> tuple[str, Transfer | None]:
     """Its device, and a way to read it if the address is not the host's."""
-    device, address, size = storage.device, storage.data_ptr(), storage.nbytes()
-    if size and not address:
+    device, size = storage.device, storage.nbytes()
+    if size and (device.type == "meta" or not storage.data_ptr()):
         raise ValueError(f"it is on {device} and has no data")
     if is_host(device):
         return str(device), None
+    require_real_tensors()
     ring = ring_for(device)
     source = torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
-    return str(device), lambda offset, out: ring.download(source[offset:], out)
+
+    def current_address() -> int:
+        if storage.nbytes() < size:
+            raise UnsavableError("a tensor's memory was freed or cut short while it was being read")
+        return storage.data_ptr()
+
+    def read(offset: int, out: memoryview) -> None:
+        # Again if another thread has moved the bytes meanwhile.
+        read_from = None
+        while read_from != (address := current_address()):
+            ring.download(source[offset:], out)
+            read_from = address
+
+    return str(device), read
 
 
 def is_fillable(tensor: torch.Tensor) -> bool:
@@ -86,6 +117,7 @@ def is_fillable(tensor: torch.Tensor) -> bool:
 
 def destination(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int | Transfer:
     """Where the core should put a dense tensor's elements, which arrive as `dtype`."""
+    require_real_tensors()
     if is_host(tensor.device) and dtype in (None, tensor.dtype):
         return tensor.data_ptr()
     ring = ring_for(tensor.device)

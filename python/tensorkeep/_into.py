@@ -14,7 +14,7 @@ from tensorkeep import _borrow, _core, _devices
 from tensorkeep._buffers import dtype_named
 from tensorkeep._build import materialize
 from tensorkeep._errors import Error, MismatchError
-from tensorkeep._names import owners
+from tensorkeep._names import is_fake, owners
 from tensorkeep._trust import Policy
 
 _PARTLY_WRITTEN = "The module is partly written"
@@ -89,6 +89,7 @@ def fill_module(module: nn.Module, saved: FileWeights | LoadedWeights, strict: b
     for its own saved value, so that hooks, extra state and all other tensors are handled by torch.
     """
     targets = module.state_dict(keep_vars=True)
+    _require_real(targets)
     match = _core.match_weights(
         [(name, shape, 0) for name, shape in saved.shapes.items()],
         [
@@ -157,6 +158,13 @@ def fill_module(module: nn.Module, saved: FileWeights | LoadedWeights, strict: b
         raise
     ignored = [saved_names[name] for name in unexpected if name not in keys]
     return LoadedKeys(list(result.missing_keys), [*result.unexpected_keys, *ignored])
+
+
+def _require_real(targets: dict[str, Any]) -> None:
+    """torch would report success, and load nothing."""
+    _devices.require_real_tensors()
+    if any(is_fake(cls) for cls in set(map(type, targets.values()))):
+        raise MismatchError("the module has fake tensors, which have no memory to load into")
 
 
 def _shape(value: object, name: str = "") -> tuple[int, ...] | None:

@@ -56,3 +56,8 @@ def inherits(cls: type[Any], *dotted_bases: str) -> bool:
     """Whether `cls` is one of the named classes or a subclass of one."""
     wanted = [look_up(name) for name in dotted_bases]
     return any(base is other for base in cls.__mro__ for other in wanted)
+
+
+def is_fake(cls: type[Any]) -> bool:
+    """Whether its instances are torch's fake tensors, which have a shape and no data."""
+    return inherits(cls, "torch._subclasses.fake_tensor.FakeTensor")

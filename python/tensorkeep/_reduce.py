@@ -4,28 +4,48 @@ from __future__ import annotations
 
 import copyreg
 import sys
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tensorkeep import _core
 from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._errors import UnsavableError
-from tensorkeep._names import MISSING, is_class, look_up, namespace
+from tensorkeep._names import MISSING, is_class, is_fake, look_up, namespace
 from tensorkeep._opaque import Opaque
 
 _PROTOCOL = 2
 _UNNAMED_TYPES = {type(value): value for value in (None, Ellipsis, NotImplemented)}
 
 
-def torch_support() -> tuple[object, ...] | None:
-    """If torch is imported: Tensor, Parameter, strided, a function that describes a storage, and
-    whether the CPU's need no describing."""
+class TorchSupport(NamedTuple):
+    """What the core needs to describe ordinary tensors by itself."""
+
+    tensor: type[Any]
+    parameter: type[Any]
+    strided: object
+    describe_storage: Callable[[Any], object]
+    # Where a StorageImpl keeps the address and the size of its bytes.
+    address_offset: int
+    size_offset: int
+    is_cpu_addressable: bool
+
+
+def torch_support() -> TorchSupport | None:
+    """None unless torch is imported."""
     torch = sys.modules.get("torch")
     if torch is None:
         return None
-    from tensorkeep._devices import CPU, describe_storage, is_host
+    from tensorkeep._devices import CPU, describe_storage, is_host, storage_field_offsets
 
-    return torch.Tensor, torch.nn.Parameter, torch.strided, describe_storage, is_host(CPU)
+    return TorchSupport(
+        torch.Tensor,
+        torch.nn.Parameter,
+        torch.strided,
+        describe_storage,
+        *storage_field_offsets(),
+        is_host(CPU),
+    )
 
 
 def reduce(value: Any) -> tuple[Any, ...]:
@@ -48,6 +68,8 @@ def reduce(value: Any) -> tuple[Any, ...]:
         return "storage", value, None
     if torch and isinstance(value, torch.TypedStorage):
         return "storage", value._untyped_storage, value.dtype
+    if torch and isinstance(value, torch.Tensor) and is_fake(kind):
+        raise UnsavableError("it is a fake tensor, and has no data")
 
     reduced: Any
     if reducer := copyreg.dispatch_table.get(kind):

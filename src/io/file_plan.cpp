@@ -43,7 +43,7 @@ class Turnstile {
 // thread is changing the tensor, and in steps that are still in the cache.
 std::uint32_t copy_with_crc(const Storage& storage, std::uint64_t offset,
                             std::span<std::byte> out) {
-  const std::size_t step = storage.data() ? std::size_t{128} << 10 : out.size();
+  const std::size_t step = storage.is_addressable() ? std::size_t{128} << 10 : out.size();
   std::uint32_t crc = 0;
   for (std::size_t done = 0; done < out.size(); done += step) {
     const auto part = out.subspan(done, std::min(step, out.size() - done));

@@ -104,7 +104,7 @@ void move_all(std::span<const Transfer> transfers,
   bool buffered = false;
   for (const Transfer& transfer : transfers) {
     access = combine(access, transfer.from->access());
-    buffered |= !transfer.memory && !transfer.from->data();
+    buffered |= !transfer.memory && !transfer.from->is_addressable();
     if (transfer.memory) platform::advise_huge_pages({transfer.memory, transfer.from->size()});
   }
   // Such a worker may hold a buffer of its own and one of the source's, so there are fewer.

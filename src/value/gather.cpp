@@ -92,8 +92,10 @@ class GatherStorage final : public DerivedStorage {
       bytes *= axis.size;
     }
     Axis* longest = nullptr;
-    if (const std::byte* data = base().data()) {
-      if (bytes / box.back().size <= kRunsInCache) return copy_box(data + from, to, box);
+    if (base().is_addressable()) {
+      if (bytes / box.back().size <= kRunsInCache) {
+        return base().with_data([&](const std::byte* data) { copy_box(data + from, to, box); });
+      }
       longest = &*std::ranges::max_element(box.begin(), box.end() - 1, {}, &Axis::size);
     } else if (span <= kSmallRead || (span <= kLargestRead && (reads_gaps_ || span / 8 <= bytes))) {
       window.resize(span);

@@ -21,6 +21,10 @@ class SliceStorage final : public DerivedStorage {
   const std::byte* data() const override {
     return base().data() ? base().data() + offset_ : nullptr;
   }
+  bool is_addressable() const override { return base().is_addressable(); }
+  void with_data(const std::function<void(const std::byte*)>& use) const override {
+    base().with_data([&](const std::byte* bytes) { use(bytes + offset_); });
+  }
 
  private:
   std::uint64_t offset_;
