@@ -94,6 +94,10 @@ class CallbackStorage final : public Storage {
 };
 
 SourcePtr make_source(nb::handle target) {
+  if (const nb::object descriptor = target.attr("descriptor"); !descriptor.is_none()) {
+    return skip_bytes(open_descriptor(nb::cast<int>(descriptor), to_utf8(target.attr("name"))),
+                      nb::cast<std::uint64_t>(target.attr("start")));
+  }
   if (!target.attr("size").is_none()) {
     constexpr std::size_t kEndBytes = std::size_t{32} << 10;
     const SourcePtr source = std::make_shared<ReaderSource>(target);

@@ -52,7 +52,7 @@ def sink(file: File, options: StorageOptions = None) -> Iterator[bytes | Writer 
 @contextmanager
 def parsed(file: File, verify: bool, options: StorageOptions = None) -> Iterator[Parsed]:
     """Parse a file. Errors inside the block name it, and a file object ends up just past it."""
-    place = locate(file, options) if is_path(file) else Reader(file)
+    place = locate(file, options) if is_path(file) else Reader(file, name_of(file))
     with about(name_of(file)), ExitStack() as stack:
         if isinstance(place, _urls.Location):
             stack.enter_context(place.progress)

@@ -16,6 +16,7 @@ from typing import Any
 from tensorkeep import _core
 from tensorkeep._errors import CorruptError, Error
 from tensorkeep._progress import Progress
+from tensorkeep._streams import ForkGuard
 
 _ATTEMPTS = 5
 _ONE_AT_A_TIME = threading.RLock()
@@ -99,13 +100,18 @@ class Remote:
 class Download:
     """Reads ranges, on any thread, of the version of the object that `info` describes."""
 
+    descriptor = None
+
     def __init__(self, remote: Remote, info: Mapping[str, Any]) -> None:
         self._remote, self._info = remote, info
         self.is_sequential = not remote.is_concurrent
+        self._fork_guard = None if "memory" in remote.fs.protocol else ForkGuard()
         self.size = int(info["size"])
         remote.progress.expect(self.size)
 
     def read(self, offset: int, out: memoryview) -> int:
+        if self._fork_guard:
+            self._fork_guard.check()
         with self._remote.using_driver():
             for attempt in range(1, _ATTEMPTS + 1):
                 try:

@@ -4,24 +4,53 @@ from __future__ import annotations
 
 import errno
 import io
+import mmap
 import os
+import stat
+import tempfile
 from typing import Any
+
+from tensorkeep._errors import Error
+
+
+class ForkGuard:
+    """For a reader that shares a file position or a connection with any process forked from it."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+
+    def check(self) -> None:
+        if os.getpid() != self._owner:
+            raise Error(
+                "it was opened before this process was forked, and processes that share it would "
+                "get each other's bytes. Open it in the worker, or open a local file by its path"
+            )
 
 
 class Reader:
-    """A binary file object from its current position on. `size` is None if it cannot seek."""
+    """A binary file object from its current position on.
+
+    Attributes:
+        size: None if it cannot seek.
+        descriptor: Of an ordinary file, which the core then reads by itself, from `start` on.
+    """
 
     is_sequential = True
 
-    def __init__(self, file: Any, can_seek: bool = True) -> None:
+    def __init__(self, file: Any, name: str, can_seek: bool = True) -> None:
         self._file = _binary(file, "read")
+        self._fork_guard = None if type(file) in (io.BytesIO, mmap.mmap) else ForkGuard()
+        self.name = name
+        self.descriptor = _descriptor_of(file)
         self.size: int | None = None
         if can_seek and (file.seekable() if hasattr(file, "seekable") else hasattr(file, "seek")):
-            self._start = file.tell()
+            self.start = file.tell()
             file.seek(0, os.SEEK_END)
-            self.size = file.tell() - self._start
+            self.size = file.tell() - self.start
 
     def read(self, offset: int, out: memoryview) -> int:
+        if self._fork_guard:
+            self._fork_guard.check()
         self.move_to(offset)
         data = self._file.read(len(out))
         if data is None:
@@ -31,7 +60,18 @@ class Reader:
 
     def move_to(self, offset: int) -> None:
         if self.size is not None:
-            self._file.seek(self._start + offset)
+            self._file.seek(self.start + offset)
+
+
+def _descriptor_of(file: Any) -> int | None:
+    """By exact type, because a wrapper such as GzipFile gives the descriptor of other bytes."""
+    if type(file) is tempfile._TemporaryFileWrapper:
+        file = file.file
+    raw = file.raw if type(file) in (io.BufferedReader, io.BufferedRandom) else file
+    if type(raw) is not io.FileIO or not raw.readable():
+        return None
+    file.flush()
+    return raw.fileno() if stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None
 
 
 class Writer:

@@ -100,7 +100,7 @@ class _Opened(Reader):
     def __init__(
         self, location: Location, file: Any, info: Mapping[str, Any], can_seek: bool
     ) -> None:
-        super().__init__(file, can_seek)
+        super().__init__(file, location.name, can_seek)
         self._location = location
         location.progress.expect(info["size"] or 0)
 

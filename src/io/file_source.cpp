@@ -71,11 +71,7 @@ class FileSource final : public Source {
   std::optional<platform::CacheProbe> cache_;
 };
 
-}  // namespace
-
-SourcePtr open_source(const fs::path& path) {
-  Descriptor file(checked_call("cannot open", path,
-                               [&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC); }));
+SourcePtr source_of(Descriptor file, const fs::path& path) {
   struct stat status{};
   checked_call("cannot open", path, [&] { return ::fstat(file.get(), &status); });
   if (S_ISREG(status.st_mode)) {
@@ -85,6 +81,18 @@ SourcePtr open_source(const fs::path& path) {
     return checked_call("cannot read", path,
                         [&] { return ::read(file.get(), out.data(), out.size()); });
   });
+}
+
+}  // namespace
+
+SourcePtr open_source(const fs::path& path) {
+  const auto open = [&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC); };
+  return source_of(Descriptor(checked_call("cannot open", path, open)), path);
+}
+
+SourcePtr open_descriptor(int descriptor, const fs::path& name) {
+  const auto duplicate = [&] { return ::fcntl(descriptor, F_DUPFD_CLOEXEC, 0); };
+  return source_of(Descriptor(checked_call("cannot open", name, duplicate)), name);
 }
 
 SourcePtr open_regular_file(const fs::path& path) {

@@ -26,6 +26,24 @@ class StorageSource final : public Source {
   StoragePtr storage_;
 };
 
+class Remainder final : public Source {
+ public:
+  Remainder(SourcePtr source, std::uint64_t offset)
+      : source_(std::move(source)), offset_(std::min(offset, source_->size())) {}
+
+  std::uint64_t size() const override { return source_->size() - offset_; }
+  Access access() const override { return source_->access(); }
+
+ private:
+  std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const override {
+    source_->read(offset_ + offset, out);
+    return out.size();
+  }
+
+  SourcePtr source_;
+  std::uint64_t offset_;
+};
+
 class EndsKeeper final : public Source {
  public:
   EndsKeeper(SourcePtr source, std::size_t bytes)
@@ -90,6 +108,10 @@ std::string read_verified(const StoragePtr& storage) {
   std::string bytes = StorageSource(storage).read_string(0, storage->size());
   storage->verify();
   return bytes;
+}
+
+SourcePtr skip_bytes(SourcePtr source, std::uint64_t offset) {
+  return offset == 0 ? source : std::make_shared<Remainder>(std::move(source), offset);
 }
 
 SourcePtr keep_ends(SourcePtr source, std::size_t bytes) {

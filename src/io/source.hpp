@@ -45,7 +45,11 @@ using SourcePtr = std::shared_ptr<const Source>;
 /// A file, which stays readable if it is replaced or deleted. A pipe or device is spooled.
 SourcePtr open_source(const std::filesystem::path& path);
 
-/// The same for a name that another file gave, which may not stand for a pipe or device.
+/// A regular file that is open already, whose position is neither used nor changed. The result has
+/// a descriptor of its own. Errors call the file `name`.
+SourcePtr open_descriptor(int descriptor, const std::filesystem::path& name);
+
+/// open_source() for a name that another file gave, which may not stand for a pipe or device.
 SourcePtr open_regular_file(const std::filesystem::path& path);
 
 /// Whether such a name, joined to a folder, stays inside it. Symbolic links are followed, because
@@ -60,6 +64,9 @@ std::string read_verified(const StoragePtr& storage);
 
 /// The bytes of a storage.
 SourcePtr storage_source(StoragePtr storage);
+
+/// The bytes of `source` from `offset` on, or none if it ends before that.
+SourcePtr skip_bytes(SourcePtr source, std::uint64_t offset);
 
 /// `source`, with up to `bytes` at each end kept once they have been read. Parsers make many small
 /// reads there, and each may be a request to a server.
