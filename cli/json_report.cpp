@@ -5,6 +5,7 @@
 #include "formats/json.hpp"
 #include "inspect/describe.hpp"
 #include "inspect/places.hpp"
+#include "value/budget.hpp"
 
 namespace tensorkeep::cli {
 namespace {
@@ -66,8 +67,13 @@ std::string show_json(const File& file, const Outline& outline,
   for (const auto& [path, node] : named_tensors(*file.graph.root())) {
     out["tensors"].push_back(tensor_json(path, *node->as<Tensor>()));
   }
+  Budget budget({file.graph.root()});
+  LeafCache leaves;
   for (const auto& [path, node] : places_of(*file.graph.root())) {
-    if (is_leaf(*node)) out["values"].push_back({{"name", path}, {"value", plain_value(*node)}});
+    if (!leaves.is_leaf(*node)) continue;
+    // Text is given whole, each time that it occurs.
+    budget.spend(kEntryCost + (node->is<Text>() ? long_length(*node) : 0), "its JSON");
+    out["values"].push_back({{"name", path}, {"value", plain_value(*node)}});
   }
   if (!statistics) return finish(out);
   Json& rows = out["statistics"] = Json::array();

@@ -4,6 +4,7 @@
 
 #include "inspect/checkpoint.hpp"
 #include "value/depth_guard.hpp"
+#include "value/numpy.hpp"
 #include "value/text.hpp"
 
 namespace tensorkeep::python {
@@ -92,11 +93,8 @@ class Builder {
   void set_attributes(const nb::object& ordered_dict, const Dict& attributes) {
     const nb::object own = ordered_dict.attr("__dict__");
     for (const auto& [key, value] : attributes.pairs) {
-      // Whoever called ordered_dict.items() would be calling something of the file's choice.
       const nb::object name = build(*key);
-      if (!PyUnicode_CheckExact(name.ptr()) || nb::hasattr(ordered_dict.type(), name)) {
-        throw FormatError("an OrderedDict has an attribute that hides one of its methods");
-      }
+      check_ordered_dict_attribute(name);
       own[name] = build(*value);
     }
   }
@@ -112,7 +110,17 @@ class Builder {
     if (tensor.attributes) hooks_.attr("set_state")(node.id(), result, build(*tensor.attributes));
   }
 
+  // An array keeps the bytes that it is made from as its memory, so it cannot share them.
+  // tensorkeep 0.1.0 stored the bytes of equal arrays once.
   void make(Node& node, const Object& object) {
+    const std::optional<NumpyArray> array = numpy_array(node);
+    if (!array || !array->data->is<Bytes>()) return make_object(node, object);
+    nb::object shared = std::move(built_[array->data->id()]);
+    make_object(node, object);
+    built_[array->data->id()] = std::move(shared);
+  }
+
+  void make_object(Node& node, const Object& object) {
     const nb::object callee = object.callee_name() ? nb::none() : build(*object.callee);
     const nb::list args = build_all(object.arguments());
     const nb::object kwargs = build_optional(object.kwargs);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <tuple>
 #include <unordered_map>
+#include <utility>
 
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -13,6 +14,7 @@
 #include "formats/torch_types.hpp"
 #include "io/movable_memory.hpp"
 #include "streams.hpp"
+#include "value/budget.hpp"
 #include "value/depth_guard.hpp"
 #include "value/paths.hpp"
 #include "value/scratch.hpp"
@@ -134,9 +136,10 @@ class Capturer {
     if (PyBool_Check(object)) return graph_.add(object == Py_True);
     if (PyFloat_CheckExact(object)) return graph_.add(PyFloat_AS_DOUBLE(object));
     // Keys, mostly. The writer finds equal strings by itself.
-    constexpr Py_ssize_t kShortText = 100;
-    if (PyUnicode_CheckExact(object) && PyUnicode_GET_LENGTH(object) < kShortText)
-      return graph_.add(Text{to_utf8(value)});
+    if (PyUnicode_CheckExact(object) && std::cmp_less(PyUnicode_GET_LENGTH(object), kShortString)) {
+      std::string utf8 = to_utf8(value);
+      if (utf8.size() < kShortString) return graph_.add(Text{std::move(utf8)});
+    }
     if (!PyLong_CheckExact(object)) return nullptr;
     int overflow = 0;
     const std::int64_t small = PyLong_AsLongLongAndOverflow(object, &overflow);
@@ -163,6 +166,7 @@ class Capturer {
     }
     if (PyDict_CheckExact(object)) return node.set(Dict{visit_pairs(value.attr("items")())});
     if (PyODict_CheckExact(object)) {
+      for (const nb::handle name : value.attr(names_.dict)) check_ordered_dict_attribute(name);
       return node.set(Dict{visit_pairs(value.attr("items")()), true, visit_attributes(value)});
     }
     if (!fill_ordinary_tensor(node, value)) fill_reduced(node, value);

@@ -109,6 +109,12 @@ nb::object scalar_to_python(const Node& node) {
   });
 }
 
+void check_ordered_dict_attribute(nb::handle name) {
+  if (!PyUnicode_CheckExact(name.ptr()) || nb::hasattr(nb::handle(&PyODict_Type), name)) {
+    throw FormatError("an OrderedDict has an attribute that hides one of its methods");
+  }
+}
+
 void bind_value(nb::module_& module) {
   bind_tensor(module);
   // _core.pyi documents these.

@@ -33,6 +33,10 @@ struct Value {
 /// The Python value of None, a number, text or bytes; a null object for any other node.
 nb::object scalar_to_python(const Node& node);
 
+/// Throws FormatError unless an OrderedDict may have an attribute of this name. With one called
+/// "items", whoever went through the dict would be calling something of the file's choice.
+void check_ordered_dict_attribute(nb::handle name);
+
 void bind_value(nb::module_& module);
 
 }  // namespace tensorkeep::python

@@ -7,13 +7,14 @@ public constructor, and sizes and positions are checked first.
 from __future__ import annotations
 
 import math
+from datetime import date, datetime, timedelta
 from typing import Any
 
 import numpy as np
 import numpy.random
 
 from tensorkeep._names import MISSING, is_class
-from tensorkeep._recipe import Recipe, expect, expect_plain, python2_bytes, taking
+from tensorkeep._recipe import SCALARS, Recipe, expect, expect_plain, leaves, python2_bytes, taking
 
 _ENGINES: dict[str, Any] = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -41,6 +42,23 @@ def _expect_dtype(value: Any) -> np.dtype[Any]:
     return dtype
 
 
+def _expect_element(value: Any) -> np.dtype[Any]:
+    """The dtype of an array or scalar. NumPy makes a subarray part of the shape instead."""
+    dtype = _expect_dtype(value)
+    if dtype.subdtype is not None:
+        raise ValueError("an array's elements are arrays themselves")
+    return dtype
+
+
+def _expect_numbers(value: Any, *others: type[Any]) -> Any:
+    """Plain data, with arrays in which NumPy finds no object to convert."""
+    for item in leaves(value):
+        expect(item, *SCALARS, np.ndarray, *others)
+        if type(item) is np.ndarray and item.dtype.hasobject:
+            raise TypeError("expected an array of numbers, but the file has one of objects")
+    return value
+
+
 def _dtype(state: Any, code: Any, align: Any = False, copy: Any = True) -> Any:
     aligned_struct = 0x80
     _, order, subarray, names, fields, size, _, flags, *rest = expect(state, tuple)
@@ -48,7 +66,9 @@ def _dtype(state: Any, code: Any, align: Any = False, copy: Any = True) -> Any:
     metadata = rest[0] if rest else None
     if subarray is not None:
         base, shape = expect(subarray, tuple)
-        return np.dtype((_expect_dtype(base), expect_plain(shape)))
+        if _expect_dtype(base).itemsize == 0:
+            raise ValueError("a subarray's elements have no size")
+        return np.dtype((base, expect_plain(shape)))
     if names is not None:
         entries = [expect(expect(fields, dict)[name], tuple) for name in names]
         layout: Any = {
@@ -65,6 +85,8 @@ def _dtype(state: Any, code: Any, align: Any = False, copy: Any = True) -> Any:
         unit = python2_bytes(unit).decode()
         code += "" if unit == "generic" else f"[{count}{unit}]"
     dtype = np.dtype(order + ("O" if code.startswith("O") else code))
+    if dtype.subdtype is not None or dtype.names is not None:
+        raise ValueError("a simple dtype has the code of a structured one")
     return np.dtype(dtype, metadata=metadata) if metadata else dtype
 
 
@@ -74,17 +96,27 @@ def _empty_array(cls: Any, shape: Any, code: Any) -> Any:
     return np.ndarray.__new__(cls, (0,), "b")
 
 
+def _check_element(value: Any, dtype: np.dtype[Any]) -> None:
+    """NumPy converts and broadcasts what it is given for a field, so that must need neither."""
+    if dtype.subdtype is not None:
+        base, shape = dtype.subdtype
+        if (expect(value, np.ndarray).dtype, value.shape) != (base, shape):
+            raise ValueError("a field of a structured array does not have its dtype and shape")
+    elif dtype.names is not None:
+        for name, member in zip(dtype.names, expect(value, tuple), strict=True):
+            _check_element(member, dtype[name])
+    elif dtype.kind != "O":
+        expect(value, *SCALARS, complex, dtype.type, date, datetime, timedelta)
+
+
 def _set_array_state(array: Any, state: Any) -> None:
     shape, dtype, fortran, data = expect(state, tuple)[-4:]
     count = math.prod(expect(size, int) for size in expect(shape, tuple))
-    if _expect_dtype(dtype).hasobject:
+    if _expect_element(dtype).hasobject:
         if len(expect(data, list)) != count:
             raise ValueError("an array has the wrong number of elements for its shape")
-        # Other fields are converted from what the file has for them.
         for record in data if dtype.names else ():
-            for field, value in zip(dtype.names, expect(record, tuple), strict=True):
-                if dtype[field].kind != "O":
-                    expect_plain(value, complex, np.ndarray)
+            _check_element(record, dtype)
     else:
         data = expect(python2_bytes(data), bytes)
         if len(data) != count * dtype.itemsize:
@@ -93,7 +125,7 @@ def _set_array_state(array: Any, state: Any) -> None:
 
 
 def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
-    flat = np.frombuffer(expect(data, bytes, bytearray), _expect_dtype(dtype))
+    flat = np.frombuffer(expect(data, bytes, bytearray), _expect_element(dtype))
     expect_plain((shape, order, axes))
     if order == "K" and axes is not None:
         return flat.reshape(shape).transpose(axes)
@@ -101,7 +133,7 @@ def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
 
 
 def _scalar(dtype: Any, data: Any) -> Any:
-    if _expect_dtype(dtype).itemsize == 0:
+    if _expect_element(dtype).itemsize == 0:
         return np.zeros((), dtype)[()]
     return np.frombuffer(bytearray(expect(python2_bytes(data), bytes)), dtype, count=1)[0]
 
@@ -117,7 +149,7 @@ def _engine(kind: Any = "MT19937") -> Any:
 
 
 def _set_random_state(generator: Any, state: Any) -> None:
-    expect_plain(state, np.ndarray, np.random.SeedSequence)
+    _expect_numbers(state, np.random.SeedSequence)
     fields = expect(state[0] if type(state) is tuple else state, dict, str)
     # These index fixed buffers, and NumPy does not check them.
     position = state[2] if type(fields) is str else fields["state"].get("pos", 0)
@@ -128,7 +160,8 @@ def _set_random_state(generator: Any, state: Any) -> None:
 
 
 def _seed_sequence(state: Any, cls: Any, checksum: Any, early_state: Any) -> Any:
-    entropy, children, _, pool_size, key = expect_plain(state or early_state, np.ndarray)[:5]
+    fields = expect(early_state if state is None else state, tuple)
+    entropy, children, _, pool_size, key = _expect_numbers(fields)[:5]
     if expect(pool_size, int) > 1024:
         raise ValueError("a SeedSequence has an implausible pool size")
     return np.random.SeedSequence(

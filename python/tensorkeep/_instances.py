@@ -13,7 +13,7 @@ from typing import Any
 from tensorkeep import _core
 from tensorkeep._names import class_attribute, inherits, look_up, owners
 from tensorkeep._opaque import Opaque, opaque_name, opaque_object
-from tensorkeep._recipe import Recipe, expect, expect_plain
+from tensorkeep._recipe import SCALARS, Recipe, expect, expect_plain
 
 _DICTS = (dict, collections.OrderedDict)
 _NATIVE_BASES = (collections.OrderedDict, dict, list, collections.deque, object)
@@ -99,12 +99,17 @@ def module_recipe(cls: type[Any]) -> Recipe:
 def _check_rnn_state(attributes: dict[str, Any]) -> None:
     """An RNN's `__setstate__` indexes, loops over and tests these."""
     tensors = look_up("torch.Tensor"), look_up("torch.nn.Parameter")
-    for name in ("all_weights", "_all_weights"):
-        expect_plain(attributes.get(name), *tensors)
-    expect(attributes.get("_flat_weights", []), list)
-    expect_plain([attributes.get(name) for name in ("bias", "bidirectional", "proj_size")])
-    if attributes.get("num_layers") not in range(10_000) or "_all_weights" not in attributes:
-        raise ValueError("an RNN has an implausible number of layers")
+    rows = expect(attributes.get("all_weights", attributes.get("_all_weights")), list)
+    expect_plain(rows, *tensors)
+    expect_plain(attributes.get("_flat_weights_names"))
+    if "_flat_weights" in attributes or type(rows[0][0]) is str:
+        expect(attributes["_flat_weights"], list)
+    if expect(attributes.get("num_layers"), int) > len(rows):
+        raise ValueError("an RNN has more layers than weights")
+    expect(attributes.get("proj_size", 0), int)
+    # One that is missing would be looked for among the submodules.
+    for name in ("bias", "bidirectional"):
+        expect(attributes[name], *SCALARS)
 
 
 def hook_recipe(cls: type[Any]) -> Recipe:
@@ -153,14 +158,24 @@ def named_tuple_recipe(cls: type[Any]) -> Recipe:
     return Recipe(create, set_attributes)
 
 
+def _equals(known: Any, saved: Any) -> bool:
+    """`known == saved`, if `saved` is plain data. It looks at no more of that than `known` has."""
+    if type(saved) in (tuple, list):
+        is_alike = isinstance(known, type(saved)) and len(known) == len(saved)
+        return is_alike and all(map(_equals, known, saved))
+    if type(saved) is dict:
+        is_alike = isinstance(known, dict) and len(known) == len(saved)
+        return is_alike and all(key in saved and _equals(known[key], saved[key]) for key in known)
+    return bool(known == expect(saved, *SCALARS))
+
+
 def enum_recipe(cls: type[Any]) -> Recipe:
     def create(value: object) -> Any:
-        expect_plain(value)
         for member in cls._member_map_.values():
-            if member._value_ == value:
+            if _equals(member._value_, value):
                 return member
         if issubclass(cls, enum.Flag) and owners(cls, "_missing_")[0] is enum.Flag:
-            return cls._missing_(value)
+            return cls._missing_(expect(value, int))
         raise ValueError(f"{cls.__name__} no longer has a member with the saved value")
 
     # Python 3.11 and older may repeat a member's own attributes as its state.

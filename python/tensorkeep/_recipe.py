@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+SCALARS = (type(None), bool, int, float, str, bytes)
 
 
 class Recipe(NamedTuple):
@@ -31,16 +33,22 @@ def taking(create: Callable[..., Any], *types: type[Any]) -> Callable[..., Any]:
     return lambda *args: create(*(expect(arg, *types) for arg in args))
 
 
-def expect_plain(value: Any, *others: type[Any]) -> Any:
-    """`value`, if it is made of built-in containers, scalars and `others` alone."""
+def leaves(value: Any) -> Iterator[Any]:
+    """What is in nested lists, tuples and dicts, keys included."""
     pending, seen = [value], set()
     while pending:
         item = pending.pop()
         if type(item) not in (list, tuple, dict):
-            expect(item, type(None), bool, int, float, str, bytes, *others)
+            yield item
         elif id(item) not in seen:
             seen.add(id(item))
             pending += [*item, *item.values()] if type(item) is dict else item
+
+
+def expect_plain(value: Any, *others: type[Any]) -> Any:
+    """`value`, if it is made of built-in containers, scalars and `others` alone."""
+    for item in leaves(value):
+        expect(item, *SCALARS, *others)
     return value
 
 

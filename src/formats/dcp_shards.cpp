@@ -9,6 +9,8 @@
 #include <unordered_map>
 
 #include "formats/dcp.hpp"
+#include "formats/loadable.hpp"
+#include "formats/torch_pickle.hpp"
 #include "formats/zip_layout.hpp"
 #include "io/parallel.hpp"
 #include "io/source_storage.hpp"
@@ -32,6 +34,15 @@ Tensor bytes_tensor(const StoragePtr& bytes) {
 }
 
 std::string shard_label(std::string_view name) { return "shard " + in_quotes(name); }
+
+// The default planner hands over a value as torch.save wrote it, which knows none of our limits.
+void check_saved_value(const std::string& bytes) {
+  if (!bytes.starts_with(zip::kLocalSignature)) return;
+  const SourcePtr source = storage_source(borrow(std::as_bytes(std::span(bytes))));
+  // Pickling it again meets every limit that a load has.
+  const File file = as_unsavable([&] { return read_file(source, false); });
+  write_torch_pickle(file.root(), storages_of(file.root()));
+}
 
 /// Names the shard in the errors of one of its storages.
 class ShardStorage final : public DerivedStorage {
@@ -219,11 +230,13 @@ std::string write_shard(const Directory& folder, int rank, Graph& graph,
   // Readers go through the keys in order, so each then reads front to back.
   std::ranges::stable_sort(pieces, {}, &Piece::key);
   Dict entries;
-  for (auto [key, offsets, value] : pieces) {
+  for (const Piece& piece : pieces) {
+    Node* value = piece.value;
     if (const auto* bytes = value->as<Bytes>()) {
+      with_context([&] { return in_quotes(piece.key); }, [&] { check_saved_value(bytes->data); });
       value = graph.add(bytes_tensor(own(bytes->data)));
     }
-    entries.pairs.emplace_back(graph.text(entry_name(key, offsets)), value);
+    entries.pairs.emplace_back(graph.text(entry_name(piece.key, piece.offsets)), value);
   }
   std::random_device random;
   const std::string name =
@@ -262,7 +275,7 @@ void commit(const Directory& folder, Catalog catalog, const std::vector<std::str
                       shard_label(name)));
     }
   }
-  const std::string text = write_catalog(std::move(catalog));
+  const std::string text = as_unsavable([&] { return write_catalog(std::move(catalog)); });
   write_whole(*folder.create(kCatalogName), text);
   parallel_for(old_shards.size(), worker_count(Access::Latent),
                [&](std::size_t i, Buffer&) { folder.remove(old_shards[i]); });

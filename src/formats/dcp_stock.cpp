@@ -6,8 +6,8 @@
 #include "formats/dcp_catalog.hpp"
 #include "formats/pickle_reader.hpp"
 #include "tensorkeep/error.hpp"
+#include "value/budget.hpp"
 #include "value/limits.hpp"
-#include "value/paths.hpp"
 #include "value/text.hpp"
 
 // The dataclasses of torch.distributed.checkpoint.metadata, as pickle leaves them.
@@ -73,6 +73,8 @@ DType dtype_in(const Node* properties) {
 
 class StockParser {
  public:
+  explicit StockParser(std::uint64_t file_bytes) : budget_(file_bytes) {}
+
   Catalog parse(const Node* root) {
     for (const auto& [index, place] : expect<Dict>(field(root, "storage_data")).pairs) {
       const Node* offsets = field(index, "offset");
@@ -90,7 +92,7 @@ class StockParser {
 
  private:
   void add_item(std::string_view key, const Node* value) {
-    budget_.spend(key);
+    budget_.spend_on_path(key);
     Item& item = catalog_.items.emplace_back(Item{std::string(key)});
     if (expect<Name>(expect<Object>(value).callee).qualname == "BytesStorageMetadata") {
       item.chunks.push_back(take_chunk(key, {}, {}));
@@ -140,7 +142,7 @@ class StockParser {
       if (rank_of(item) == paths.pairs.size()) break;
       for (const Node* step : members(paths.pairs[rank_of(item)].second)) {
         item.path.push_back(step->is<Text>() ? PathStep(std::string(name(step))) : natural(step));
-        budget_.spend(step->is<Text>() ? name(step) : "");
+        budget_.spend_on_path(step->is<Text>() ? name(step) : "");
       }
     }
   }
@@ -165,7 +167,7 @@ class StockParser {
   Catalog catalog_{.is_stock = true};
   std::map<std::pair<std::string_view, Shape>, const Node*> places_;
   std::map<std::string_view, std::size_t> files_;
-  PathBudget budget_;
+  Budget budget_;
 };
 
 }  // namespace
@@ -173,7 +175,7 @@ class StockParser {
 Catalog parse_stock_catalog(const Source& source) {
   Graph graph;
   Cursor input(source);
-  return StockParser().parse(read_pickle(input, graph));
+  return StockParser(source.size()).parse(read_pickle(input, graph));
 }
 
 }  // namespace tensorkeep::dcp

@@ -51,17 +51,19 @@ bool skip_instruction(Cursor& input) {
 
 }  // namespace
 
+void check_instruction_count(std::size_t count) {
+  if (count <= limits::kInstructions) return;
+  throw FormatError(fmt::format("the pickle has more than {} instructions, which is past the limit",
+                                limits::kInstructions));
+}
+
 void check_pickle_length(Cursor input) {
   if (input.remaining() <= limits::kInstructions) return;
   try {
-    for (std::size_t count = 0; count <= limits::kInstructions; ++count) {
-      if (!skip_instruction(input)) return;
-    }
+    for (std::size_t count = 1; skip_instruction(input); ++count) check_instruction_count(count);
   } catch (const CorruptError&) {
     return;
   }
-  throw FormatError(fmt::format("the pickle has more than {} instructions, which is past the limit",
-                                limits::kInstructions));
 }
 
 }  // namespace tensorkeep

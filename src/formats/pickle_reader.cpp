@@ -9,7 +9,6 @@
 #include "formats/pickle_literals.hpp"
 #include "formats/pickle_opcodes.hpp"
 #include "formats/python_types.hpp"
-#include "value/limits.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -17,7 +16,11 @@ namespace {
 class PickleMachine {
  public:
   PickleMachine(Cursor& input, Graph& graph, const PickleHooks& hooks)
-      : input_(input), graph_(graph), hooks_(hooks), start_(input.position()) {}
+      : input_(input),
+        graph_(graph),
+        hooks_(hooks),
+        start_(input.position()),
+        own_budget_(input.remaining()) {}
 
   Node* run() {
     std::size_t instructions = 0;
@@ -114,7 +117,7 @@ class PickleMachine {
         const auto* module = parts[0]->as<Text>();
         const auto* qualname = parts[1]->as<Text>();
         if (!module || !qualname) damaged("a class is named by something that is not text");
-        repeat(module->utf8.size() + qualname->utf8.size());
+        spend_on_copy(module->utf8.size() + qualname->utf8.size());
         push(python3_name(module->utf8, qualname->utf8));
         break;
       }
@@ -297,7 +300,8 @@ class PickleMachine {
     if (keys_and_values.size() % 2 != 0) damaged("a key has no value");
     Pairs& target = dict ? dict->pairs : object->pairs;
     for (std::size_t i = 0; i < keys_and_values.size(); i += 2) {
-      if (const auto* key = keys_and_values[i]->as<Text>()) repeat(key->utf8.size());
+      // A key is compared and copied at each use, though a shared one is stored once.
+      spend_on_copy(long_length(*keys_and_values[i]));
       target.emplace_back(keys_and_values[i], keys_and_values[i + 1]);
     }
   }
@@ -335,20 +339,13 @@ class PickleMachine {
     }
   }
 
-  [[noreturn]] static void refuse_expansion() {
-    throw FormatError("the pickle expands to many times its size, which is past the limit");
-  }
-
-  // Keys and names are copied and compared at each use, though a shared one is stored once.
-  void repeat(std::size_t bytes) {
-    repeated_ += bytes;
-    if (repeated_ > 64 * consumed() + limits::kPathBytes) refuse_expansion();
+  void spend_on_copy(std::uint64_t bytes) {
+    Budget& budget = hooks_.budget ? *hooks_.budget : own_budget_;
+    budget.spend(bytes, "the copies that its pickle makes of shared values");
   }
 
   void simplify(Node& node) {
-    // Each copy is paid for by bytes of input, unless one shared value is copied over and over.
-    copied_ += simplify_python_type(node, graph_);
-    if (copied_ > 4 * consumed() + (1 << 20)) refuse_expansion();
+    spend_on_copy(simplify_python_type(node, graph_));
     if (hooks_.simplify && node.is<Object>()) hooks_.simplify(node);
   }
 
@@ -356,8 +353,7 @@ class PickleMachine {
   Graph& graph_;
   const PickleHooks& hooks_;
   std::uint64_t start_;
-  std::uint64_t copied_ = 0;
-  std::uint64_t repeated_ = 0;
+  Budget own_budget_;
   Items stack_;
   std::vector<std::size_t> marks_;
   Items memo_;

@@ -4,6 +4,7 @@
 
 #include "formats/cursor.hpp"
 #include "tensorkeep/value.hpp"
+#include "value/budget.hpp"
 
 namespace tensorkeep {
 
@@ -12,6 +13,8 @@ struct PickleHooks {
   std::function<Node*(Node& id)> persistent_load{};
   /// May replace an Object by what it stands for. Called when one is made, and when it gets state.
   std::function<void(Node&)> simplify{};
+  /// Of the pickle that this one is inside. Without it, this one has a budget of its own.
+  Budget* budget = nullptr;
 };
 
 /// Parses one pickle, of protocol 0 to 5, into `graph` and returns its value. Nothing is called

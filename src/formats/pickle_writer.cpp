@@ -5,7 +5,10 @@
 #include <utility>
 
 #include "formats/little_endian.hpp"
+#include "formats/pickle_length.hpp"
 #include "formats/pickle_literals.hpp"
+#include "formats/python_types.hpp"
+#include "value/budget.hpp"
 #include "value/depth_guard.hpp"
 #include "value/order.hpp"
 
@@ -14,6 +17,10 @@ namespace {
 
 constexpr std::size_t kBatch = 1000;  // Items on the reader's stack at a time, as in Python.
 
+bool is_ascii(std::string_view bytes) {
+  return std::ranges::all_of(bytes, [](char byte) { return (byte & 0x80) == 0; });
+}
+
 }  // namespace
 
 std::string PickleWriter::dump(const Node& root) {
@@ -21,6 +28,7 @@ std::string PickleWriter::dump(const Node& root) {
   put<std::uint8_t>(out_, 2);
   write(root);
   op(Op::Stop);
+  check_instruction_count(instructions_);
   return std::move(out_);
 }
 
@@ -37,14 +45,22 @@ void PickleWriter::write(const Node& node) {
         put(out_, __builtin_bswap64(std::bit_cast<std::uint64_t>(value)));
       },
       [&](const Text& value) {
-        if (!value.python2) return text(value.utf8);
-        python2_string(value.utf8);
+        const bool is_ambiguous = value.python2 && !is_ascii(value.utf8);
+        if (!is_ambiguous && value.utf8.size() < kShortString) return text(value.utf8);
+        if (is_ambiguous) {
+          python2_string(value.utf8);
+        } else {
+          unique_text(value.utf8);
+        }
         remember(slot_of(node));
       },
       [&](const Bytes& value) {
-        if (!value.is_mutable) return bytes(value.data);
-        call("builtins", "bytearray", [&] { bytes(value.data); });
-        remember(slot_of(node));
+        if (value.is_mutable) {
+          call("builtins", "bytearray", [&] { bytes(value.data); });
+        } else {
+          bytes(value.data);
+        }
+        if (value.is_mutable || value.data.size() >= kShortString) remember(slot_of(node));
       },
       [&](const Name& value) { name(value.module, value.qualname); },
       [&](const Tuple& value) {
@@ -151,26 +167,28 @@ void PickleWriter::unique_text(std::string_view utf8) {
 
 // It may be text or bytes, and only its reader can tell, so it stays what it was.
 void PickleWriter::python2_string(std::string_view bytes) {
-  if (std::ranges::all_of(bytes, [](char byte) { return (byte & 0x80) == 0; })) return text(bytes);
   op(bytes.size() < 256 ? Op::ShortBinString : Op::BinString);
   bytes.size() < 256 ? put<std::uint8_t>(out_, bytes.size())
                      : put<std::uint32_t>(out_, bytes.size());
   out_ += bytes;
 }
 
+// Long ones that are equal stay apart: NumPy's arrays keep the bytes that they are made from, and
+// would come back as one.
 void PickleWriter::bytes(std::string_view data) {
-  Slot& slot = bytes_slots_[data];
-  if (recall(slot)) return;
+  Slot* slot = data.size() < kShortString ? &bytes_slots_[data] : nullptr;
+  if (slot && recall(*slot)) return;
   call("_codecs", "encode", [&] {
     unique_text(latin1_to_utf8(data));
     text("latin1");
   });
-  remember(slot);
+  if (slot) remember(*slot);
 }
 
 void PickleWriter::name(std::string_view module, std::string_view qualname) {
   Slot& slot = name_slots_[{module, qualname}];
   if (recall(slot)) return;
+  check_name_length(module, qualname);
   const DepthGuard<UnsavableError> guard(depth_);
   if (const std::size_t dot = qualname.rfind('.'); dot != std::string_view::npos) {
     call("builtins", "getattr", [&] {

@@ -14,7 +14,7 @@ namespace tensorkeep {
 
 /// Writes a graph as a pickle of protocol 2, in the opcodes that torch's restricted loader knows
 /// wherever they can express the value. The bytes depend on the graph's content and sharing alone:
-/// equal strings are written once, and sets in sorted order.
+/// equal short strings are written once, and sets in sorted order.
 class PickleWriter {
  public:
   PickleWriter() = default;
@@ -22,7 +22,7 @@ class PickleWriter {
   PickleWriter& operator=(const PickleWriter&) = delete;
   virtual ~PickleWriter() = default;
 
-  /// Call it once. Throws UnsavableError if the value is nested too deeply.
+  /// Call it once. Throws an Error if the value is past a limit.
   std::string dump(const Node& root);
 
  protected:
@@ -30,7 +30,10 @@ class PickleWriter {
   virtual void write_tensor(const Tensor& tensor) = 0;
 
   void write(const Node& node);
-  void op(Op code) { out_ += static_cast<char>(code); }
+  void op(Op code) {
+    out_ += static_cast<char>(code);
+    ++instructions_;
+  }
   void boolean(bool value) { op(value ? Op::NewTrue : Op::NewFalse); }
   void integer(std::int64_t value);
   void integers(const Shape& values);
@@ -83,6 +86,7 @@ class PickleWriter {
   void assign_all(const Pairs& pairs);
 
   std::string out_;
+  std::size_t instructions_ = 0;
   Slot slots_used_ = 0;
   std::vector<Slot> node_slots_;
   ScratchMap<std::string_view, Slot> text_slots_;

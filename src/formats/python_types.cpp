@@ -7,6 +7,7 @@
 
 #include "formats/pickle_literals.hpp"
 #include "tensorkeep/error.hpp"
+#include "value/budget.hpp"
 #include "value/limits.hpp"
 
 namespace tensorkeep {
@@ -65,18 +66,20 @@ std::size_t simplify_instance(Object& object, Graph& graph) {
     instance.args = graph.add(Tuple{{args[2]}});
   }
   object = std::move(instance);
-  return object.items.size() + object.pairs.size();
+  return kEntryCost * (object.items.size() + object.pairs.size());
 }
 
 }  // namespace
 
+void check_name_length(std::string_view module, std::string_view qualname) {
+  if (module.size() + qualname.size() <= limits::kNameBytes) return;
+  throw FormatError(
+      fmt::format("a class or function has a name of more than {} bytes, which is past the limit",
+                  limits::kNameBytes));
+}
+
 Name python3_name(std::string_view module, std::string_view qualname) {
-  if (module.size() + qualname.size() > limits::kNameBytes) {
-    throw FormatError(
-        fmt::format("a class or function has a name of more than {} bytes, which is "
-                    "past the limit",
-                    limits::kNameBytes));
-  }
+  check_name_length(module, qualname);
   // Python 3 writes these too, at protocol 2 and below.
   static const std::map<std::string_view, std::string_view> kModules{
       {"__builtin__", "builtins"},
@@ -104,7 +107,7 @@ std::size_t simplify_python_type(Node& node, Graph& graph) {
 
   if (name->is("collections", "OrderedDict")) {
     if (auto pairs = pairs_from(args)) node.set(Dict{std::move(*pairs), true});
-    return node.is<Dict>() ? node.as<Dict>()->pairs.size() : 0;
+    return node.is<Dict>() ? kEntryCost * node.as<Dict>()->pairs.size() : 0;
   }
   if (name->is("_codecs", "encode") || builtin("bytes") || builtin("bytearray")) {
     if (auto bytes = bytes_from(args)) node.set(Bytes{std::move(*bytes), builtin("bytearray")});
@@ -113,7 +116,7 @@ std::size_t simplify_python_type(Node& node, Graph& graph) {
   if (builtin("set") || builtin("frozenset")) {
     const Items* members = members_from(args);
     if (members) node.set(Set{*members, builtin("frozenset")});
-    return members ? members->size() : 0;
+    return members ? kEntryCost * members->size() : 0;
   }
   if (builtin("getattr") && args.size() == 2 && args[0]->is<Name>() && args[1]->is<Text>()) {
     const Name& outer = *args[0]->as<Name>();

@@ -90,8 +90,9 @@ Node* rebuild(std::string structure, const std::vector<Tensor>& entries, std::ve
     if (storage->size() < size || key != std::to_string(number)) malformed_structure();
     return storage;
   };
-  return read_torch_pickle(input, graph, open_storage, {},
-                           [&](std::int64_t number) { return entries[index(&number)]; });
+  const auto whole_tensor = [&](std::int64_t number) { return entries[index(&number)]; };
+  return read_torch_pickle(input, graph,
+                           {.open_storage = open_storage, .whole_tensor = whole_tensor});
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "formats/json.hpp"
+#include "formats/loadable.hpp"
 #include "formats/safetensors.hpp"
 #include "formats/safetensors_header.hpp"
 #include "formats/torch_pickle.hpp"
@@ -200,7 +201,7 @@ class DiscardingSink final : public Sink {
 }  // namespace
 
 void write_safetensors(Node& root, const Metadata& metadata, const SinkOpener& open) {
-  Layouter file(root, metadata);
+  Layouter file = as_unsavable([&] { return Layouter(root, metadata); });
   const std::string blank_header = file.header();
   const std::unique_ptr<Sink> sink = open();
   // The checksums come before the data, so they are either filled in afterwards or found first.

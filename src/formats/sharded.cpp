@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "formats/json.hpp"
+#include "formats/loadable.hpp"
 #include "value/compact.hpp"
 #include "value/context.hpp"
 #include "value/limits.hpp"
@@ -28,9 +29,14 @@ struct Index {
   std::vector<std::string> order;
 };
 
+void check_index_size(std::uint64_t size) {
+  if (size <= limits::kHeaderBytes) return;
+  throw FormatError(fmt::format("an index of shards that takes {} is past the limit of {}",
+                                human_bytes(size), human_bytes(limits::kHeaderBytes)));
+}
+
 Index parse_index(const Source& source) {
-  if (source.size() > limits::kHeaderBytes)
-    throw FormatError("it is JSON, and too large to be an index");
+  check_index_size(source.size());
   const json index = json::parse(source.read_string(0, source.size()), nullptr, false);
   if (index.is_discarded())
     throw CorruptError("it starts as the JSON of an index, but is truncated or malformed");
@@ -243,9 +249,11 @@ std::vector<fs::path> write_sharded(Graph& graph, const fs::path& path, Format f
   for (const auto& pair : dict->pairs) order.push_back(pair.first->as<Text>()->utf8);
   const json notes{{"total_size", total},
                    {"tensorkeep", {{"version", kVersion}, {"order", order}}}};
+  const std::string index = dump_json(json{{"metadata", notes}, {"weight_map", map}}, 2) + "\n";
+  as_unsavable([&] { check_index_size(index.size()); });
   // From here a failure may leave the index in place, so its shards must stay.
   unfinished.paths.clear();
-  write_whole_file(index_path, dump_json(json{{"metadata", notes}, {"weight_map", map}}, 2) + "\n");
+  write_whole_file(index_path, index);
 
   // A single file would hide the index from any reader of the folder.
   old.push_back(path);

@@ -43,16 +43,16 @@ StoragePtr storage_at(const SourcePtr& source, const std::shared_ptr<Placement>&
 }
 
 /// Adds the file's value to `graph`. Returns it, and where the file ends.
-std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& graph) {
+std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& graph, Budget& budget) {
   Cursor input(*source);
   Graph framing;
-  const auto* magic = read_pickle(input, framing)->as<BigInt>();
+  const auto* magic = read_pickle(input, framing, {.budget = &budget})->as<BigInt>();
   if (!magic || magic->bytes != kMagic) throw CorruptError("its magic number is damaged");
-  const auto* version = read_pickle(input, framing)->as<std::int64_t>();
+  const auto* version = read_pickle(input, framing, {.budget = &budget})->as<std::int64_t>();
   if (!version || *version != kVersion) {
     throw FormatError("it is a legacy torch file of an unknown version");
   }
-  read_pickle(input, framing);
+  read_pickle(input, framing, {.budget = &budget});
 
   std::unordered_map<std::string, std::shared_ptr<Placement>> unplaced;
   const auto open_storage = [&](const std::string& key, std::uint64_t size, std::uint64_t count) {
@@ -62,9 +62,9 @@ std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& grap
     place->count = count;
     return storage_at(source, place);
   };
-  Node* root = read_torch_pickle(input, graph, open_storage);
+  Node* root = read_torch_pickle(input, graph, {.open_storage = open_storage, .budget = &budget});
 
-  const Items* keys = sequence_of(*read_pickle(input, framing));
+  const Items* keys = sequence_of(*read_pickle(input, framing, {.budget = &budget}));
   if (!keys || keys->size() != unplaced.size())
     throw CorruptError("its list of storages is damaged");
   std::uint64_t end = input.position();
@@ -92,6 +92,7 @@ bool has_legacy_magic(const Source& source) {
 
 File read_pickle_stream(const SourcePtr& source) {
   File file{.format = has_legacy_magic(*source) ? Format::TorchLegacy : Format::Pickle};
+  Budget budget(source->size());
 
   // Pickled without torch.save, each storage is a whole legacy file inside a bytes value.
   std::unordered_map<const Node*, Node*> embedded;
@@ -104,17 +105,18 @@ File read_pickle_stream(const SourcePtr& source) {
     if (!bytes->is<Bytes>()) return;
     Node*& storage = embedded[bytes];
     if (!storage) {
-      storage = read_legacy(storage_source(own(bytes->as<Bytes>()->data)), file.graph).first;
+      storage =
+          read_legacy(storage_source(own(bytes->as<Bytes>()->data)), file.graph, budget).first;
     }
     if (const auto* raw = storage->as<Tensor>()) node.set(*raw);
   };
 
   Node* root = nullptr;
   if (file.format == Format::TorchLegacy) {
-    std::tie(root, file.size) = read_legacy(source, file.graph);
+    std::tie(root, file.size) = read_legacy(source, file.graph, budget);
   } else {
     Cursor input(*source);
-    root = read_torch_pickle(input, file.graph, {}, open_embedded);
+    root = read_torch_pickle(input, file.graph, {.on_object = open_embedded, .budget = &budget});
     file.size = input.position();
   }
   file.graph.set_root(root);

@@ -6,6 +6,7 @@
 
 #include "formats/cursor.hpp"
 #include "tensorkeep/value.hpp"
+#include "value/budget.hpp"
 #include "value/compact.hpp"
 
 // The pickle inside a torch file: a value whose storages are kept elsewhere, under keys.
@@ -16,12 +17,18 @@ namespace tensorkeep {
 using StorageOpener =
     std::function<StoragePtr(const std::string& key, std::uint64_t size, std::uint64_t count)>;
 
-/// Parses a pickle, and makes Tensors of the calls that stand for them. `on_object` may replace
-/// any other Object. `whole_tensor` gives the tensor that a persistent id stands for if that is
-/// just an integer.
-Node* read_torch_pickle(Cursor& input, Graph& graph, const StorageOpener& open_storage,
-                        const std::function<void(Node&)>& on_object = {},
-                        const std::function<Tensor(std::int64_t)>& whole_tensor = {});
+struct TorchPickleHooks {
+  StorageOpener open_storage{};
+  /// May replace an Object that is not a tensor.
+  std::function<void(Node&)> on_object{};
+  /// Gives the tensor that a persistent id stands for if that is just an integer.
+  std::function<Tensor(std::int64_t)> whole_tensor{};
+  /// As in PickleHooks.
+  Budget* budget = nullptr;
+};
+
+/// Parses a pickle, and makes Tensors of the calls that stand for them.
+Node* read_torch_pickle(Cursor& input, Graph& graph, const TorchPickleHooks& torch_hooks);
 
 /// A storage key as text: the oldest files have integers.
 std::string storage_key(const Node& key);
@@ -32,7 +39,7 @@ struct TorchPickle {
 };
 
 /// `uses` are the storages_of() `root`, and give the keys. A tensor for which `is_whole(key,
-/// tensor)` holds is written as its key alone.
+/// tensor)` holds is written as its key alone. Throws UnsavableError if a load would refuse it.
 TorchPickle write_torch_pickle(
     Node& root, const std::vector<StorageUse>& uses,
     const std::function<bool(std::size_t, const Tensor&)>& is_whole = {});

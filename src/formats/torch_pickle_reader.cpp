@@ -70,20 +70,19 @@ std::string storage_key(const Node& key) {
   return text->utf8;
 }
 
-Node* read_torch_pickle(Cursor& input, Graph& graph, const StorageOpener& open_storage,
-                        const std::function<void(Node&)>& on_object,
-                        const std::function<Tensor(std::int64_t)>& whole_tensor) {
-  StorageIds ids(graph, open_storage);
-  PickleHooks hooks;
-  if (open_storage) {
+Node* read_torch_pickle(Cursor& input, Graph& graph, const TorchPickleHooks& torch_hooks) {
+  StorageIds ids(graph, torch_hooks.open_storage);
+  PickleHooks hooks{.budget = torch_hooks.budget};
+  if (torch_hooks.open_storage) {
     hooks.persistent_load = [&](const Node& id) {
       const auto* number = id.as<std::int64_t>();
-      return number && whole_tensor ? graph.add(whole_tensor(*number)) : ids.load(id);
+      return number && torch_hooks.whole_tensor ? graph.add(torch_hooks.whole_tensor(*number))
+                                                : ids.load(id);
     };
   }
   hooks.simplify = [&](Node& node) {
     simplify_tensor(node, graph);
-    if (on_object && node.is<Object>()) on_object(node);
+    if (torch_hooks.on_object && node.is<Object>()) torch_hooks.on_object(node);
   };
   return read_pickle(input, graph, hooks);
 }

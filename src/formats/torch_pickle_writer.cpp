@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "formats/loadable.hpp"
 #include "formats/pickle_writer.hpp"
 #include "formats/torch_pickle.hpp"
 #include "formats/torch_types.hpp"
@@ -211,7 +212,10 @@ class TorchPickler final : public PickleWriter {
 TorchPickle write_torch_pickle(Node& root, const std::vector<StorageUse>& uses,
                                const std::function<bool(std::size_t, const Tensor&)>& is_whole) {
   TorchPickler pickler(uses, is_whole);
-  std::string bytes = pickler.dump(root);
+  std::string bytes = as_unsavable([&] {
+    check_loadable(root);
+    return pickler.dump(root);
+  });
   return {std::move(bytes), pickler.take_storages()};
 }
 

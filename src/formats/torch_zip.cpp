@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "formats/json.hpp"
+#include "formats/loadable.hpp"
 #include "formats/torch_files.hpp"
 #include "formats/torch_pickle.hpp"
 #include "formats/zip_checksums.hpp"
@@ -52,7 +53,7 @@ std::string find_folder(const ZipReader& zip) {
 Node* read_pickle_record(const ZipReader& zip, const std::string& stem, Graph& graph) {
   const SourcePtr pickle = storage_source(own(zip.read(*zip.find(stem + ".pkl"))));
   Cursor input(*pickle);
-  return read_torch_pickle(input, graph, [&](const std::string& key, std::uint64_t size, auto) {
+  const auto open_storage = [&](const std::string& key, std::uint64_t size, auto) {
     const std::string name = stem + "/" + key;
     const ZipReader::Record* record = zip.find(name);
     if (!record) throw CorruptError(fmt::format("record {} is missing", in_quotes(name)));
@@ -61,7 +62,8 @@ Node* read_pickle_record(const ZipReader& zip, const std::string& stem, Graph& g
                                      in_quotes(name), record->size, size));
     }
     return slice(zip.open(*record), 0, size);
-  });
+  };
+  return read_torch_pickle(input, graph, {.open_storage = open_storage});
 }
 
 bool is_big_endian(const ZipReader& zip, const std::string& folder) {
@@ -144,6 +146,7 @@ File read_torch_zip(const SourcePtr& source, bool verify) {
 
 void write_torch_zip(Node& root, const Metadata& metadata, const SinkOpener& open) {
   TorchPickle pickle = write_torch_pickle(root, compact(root));
+  as_unsavable([&] { check_record_size(kPickleRecord, pickle.bytes.size(), pickle.bytes.size()); });
 
   // There is no .format_version record: it would let torch compute offsets from its own writer's
   // layout instead of reading them.

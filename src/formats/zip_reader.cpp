@@ -236,14 +236,18 @@ std::vector<const ZipReader::Record*> ZipReader::unopened() const {
 
 std::string ZipReader::read(const Record& record) const {
   const StoragePtr content = open(record);
-  const std::uint64_t limit = std::min(
-      limits::kRecordBytes, limits::kInflation * record.stored_size + limits::kInflationSlack);
-  if (record.size > limit) {
-    throw FormatError(fmt::format(
-        "record {} takes {} in memory and {} in the file, which is past the limit",
-        in_quotes(record.name), human_bytes(record.size), human_bytes(record.stored_size)));
-  }
+  check_record_size(record.name, record.size, record.stored_size);
   return read_verified(content);
+}
+
+void check_record_size(std::string_view name, std::uint64_t size, std::uint64_t stored_size) {
+  if (size <= limits::kRecordBytes &&
+      size <= limits::kInflation * stored_size + limits::kInflationSlack) {
+    return;
+  }
+  throw FormatError(
+      fmt::format("record {} takes {} in memory and {} in the file, which is past the limit",
+                  in_quotes(name), human_bytes(size), human_bytes(stored_size)));
 }
 
 }  // namespace tensorkeep

@@ -70,4 +70,7 @@ class ZipReader : public std::enable_shared_from_this<ZipReader> {
   mutable std::vector<std::uint64_t> data_offsets_;  ///< Zero until the local header has been read.
 };
 
+/// Throws FormatError if such a record is too large to be parsed in memory.
+void check_record_size(std::string_view name, std::uint64_t size, std::uint64_t stored_size);
+
 }  // namespace tensorkeep

@@ -1,9 +1,6 @@
 #include "inspect/audit.hpp"
 
-#include <fmt/format.h>
-
-#include "tensorkeep/error.hpp"
-#include "value/limits.hpp"
+#include "value/build_cost.hpp"
 #include "value/walk.hpp"
 
 namespace tensorkeep {
@@ -16,6 +13,7 @@ class Auditor {
     for (Node& node : graph.nodes()) {
       if (node.is<Object>()) roots.push_back(&node);
     }
+    check_build_cost(roots);
     note_reference(*graph.root());
     for (Node* node : reachable(roots)) {
       note_edges(*node);
@@ -54,21 +52,14 @@ class Auditor {
     for (const auto& pair : dict ? dict->pairs : object->pairs) note_key(*pair.first);
   }
 
-  // Python hashes a shared tuple each time that it meets it, so this counts it each time too.
   void note_key(Node& key) {
-    if (key.is<Text>() || !keys_.insert(key)) return;
-    Items pending{&key};
-    for (std::size_t visited = 0; !pending.empty(); ++visited) {
-      if (visited + pending.size() > limits::kKeyNodes) {
-        throw FormatError(
-            fmt::format("a dict key or set member holds more than {} values, which is "
-                        "past the limit",
-                        limits::kKeyNodes));
-      }
+    if (key.is<Text>()) return;
+    for (Items pending{&key}; !pending.empty();) {
       Node* node = pending.back();
       pending.pop_back();
+      if (!in_keys_.insert(*node)) continue;
       const auto* object = node->as<Object>();
-      if ((object || node->is<Tensor>()) && hashed_.insert(*node)) result_.hashed.push_back(node);
+      if (object || node->is<Tensor>()) result_.hashed.push_back(node);
       if (object) pending.push_back(object->args);
       if (node->is<Tuple>() || node->is<Set>()) {
         for_each_edge(*node, [&](Node* member) { pending.push_back(member); });
@@ -78,8 +69,7 @@ class Auditor {
 
   Audit result_;
   NodeSet referenced_;
-  NodeSet keys_;
-  NodeSet hashed_;
+  NodeSet in_keys_;
 };
 
 }  // namespace

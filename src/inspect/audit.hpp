@@ -15,7 +15,7 @@ struct Audit {
   Items hashed;
 };
 
-/// Throws FormatError if a key is so large that hashing it would take too long.
+/// Throws FormatError if building it would be past a limit.
 Audit audit(Graph& graph);
 
 }  // namespace tensorkeep

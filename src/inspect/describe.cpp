@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "value/numbers.hpp"
+#include "value/numpy.hpp"
 #include "value/text.hpp"
 
 namespace tensorkeep {
@@ -42,28 +43,16 @@ std::string spell(std::string_view kind, std::string_view brackets, const Items&
   return fmt::format("{}{}{}", brackets[0], spell(items), brackets[1]);
 }
 
-// NumPy's code for a dtype, such as "f8".
-std::string_view numpy_code(const Node& dtype) {
-  const auto* object = dtype.as<Object>();
-  const Text* code =
-      object && !object->arguments().empty() ? object->arguments()[0]->as<Text>() : nullptr;
-  return code ? std::string_view(code->utf8) : "";
-}
-
-std::optional<std::string> describe_numpy(const Object& object) {
-  const Name* name = object.callee_name();
-  if (!name || !name->module.starts_with("numpy")) return std::nullopt;
-  const Items& args = object.arguments();
-  const Items* state = object.state ? sequence_of(*object.state) : nullptr;
-  const auto array = [](const Node& dtype, const Node* shape) {
-    return fmt::format("ndarray {} {}", printable(numpy_code(dtype)),
-                       is_short(shape) ? describe(*shape) : "");
-  };
-  if (name->qualname == "_reconstruct" && state && state->size() == 5 && is_atom(state->back())) {
-    return array(*(*state)[2], (*state)[1]);
+std::optional<std::string> describe_numpy(const Node& node) {
+  if (const auto array = numpy_array(node); array && is_atom(array->data)) {
+    return fmt::format("ndarray {} ({})", printable(numpy_code(*array->dtype).substr(0, 16)),
+                       fmt::join(array->shape, ", "));
   }
-  if (name->qualname == "_frombuffer" && args.size() >= 3) return array(*args[1], args[2]);
-  if (name->qualname != "scalar" || args.size() != 2 || !args[1]->is<Bytes>()) return std::nullopt;
+  const Object& object = *node.as<Object>();
+  const Items& args = object.arguments();
+  if (!is_numpy(object.callee_name(), "scalar") || args.size() != 2 || !args[1]->is<Bytes>()) {
+    return std::nullopt;
+  }
   for (const auto& [code, dtype] : {std::pair{"f8", DType::Float64},
                                     {"f4", DType::Float32},
                                     {"i8", DType::Int64},
@@ -74,7 +63,7 @@ std::optional<std::string> describe_numpy(const Object& object) {
     decode(dtype, std::as_bytes(std::span(data)), number);
     return fmt::format("numpy.{}({})", info(dtype).name, number.front());
   }
-  return "numpy scalar " + printable(numpy_code(*args[0]));
+  return "numpy scalar " + printable(numpy_code(*args[0]).substr(0, 16));
 }
 
 bool is_short_call(const Object& object) {
@@ -83,8 +72,8 @@ bool is_short_call(const Object& object) {
          std::ranges::all_of(object.arguments(), is_short);
 }
 
-std::string describe_object(const Object& object) {
-  if (auto text = describe_numpy(object)) return std::move(*text);
+std::string describe_object(const Node& node, const Object& object) {
+  if (auto text = describe_numpy(node)) return std::move(*text);
   if (!object.callee_name()) return "object";
   const std::string name = printable(object.callee_name()->dotted());
   return is_short_call(object) ? fmt::format("{}({})", name, spell(object.arguments())) : name;
@@ -103,9 +92,13 @@ std::string describe_tensor(const Tensor& tensor) {
 bool is_leaf(const Node& node) {
   if (const Items* members = members_of(node)) return std::ranges::all_of(*members, is_atom);
   if (const auto* dict = node.as<Dict>()) return dict->pairs.empty();
-  if (const auto* object = node.as<Object>())
-    return is_short_call(*object) || describe_numpy(*object);
+  if (const auto* object = node.as<Object>()) return is_short_call(*object) || describe_numpy(node);
   return is_atom(&node);
+}
+
+bool LeafCache::is_leaf(const Node& node) {
+  if (known_.insert(node) && tensorkeep::is_leaf(node)) leaves_.insert(node);
+  return leaves_.contains(node);
 }
 
 std::string dtype_and_shape(const Tensor& tensor) {
@@ -130,7 +123,7 @@ std::string describe(const Node& node) {
       [](const Dict& value) { return "dict, " + count_of(value.pairs.size(), "item"); },
       [](const Name& value) { return printable(value.dotted()); },
       [](const Tensor& value) { return describe_tensor(value); },
-      [](const Object& value) { return describe_object(value); },
+      [&](const Object& value) { return describe_object(node, value); },
   });
 }
 

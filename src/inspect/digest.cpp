@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <map>
 #include <unordered_map>
 
 #include <fmt/format.h>
@@ -59,6 +60,8 @@ class Digester {
     hash_tensor_data(root);
     return hash(&root);
   }
+
+  Hash run_on_leaf(const Node& leaf) { return hash(&leaf); }
 
  private:
   void hash_tensor_data(Node& root) {
@@ -155,10 +158,14 @@ class Digester {
 
   // Zero if nothing else is in the dict.
   Hash hash_without(const Node& dict, std::string_view omitted) {
+    const std::pair key(&dict, omitted);
+    if (const auto known = partial_hashes_.find(key); known != partial_hashes_.end())
+      return known->second;
     const DepthGuard guard(depth_);
     Dict rest{dict.as<Dict>()->pairs};
     std::erase_if(rest.pairs, [&](const auto& pair) { return is_text(*pair.first, omitted); });
-    return rest.pairs.empty() ? Hash{} : record(rest).hash();
+    const Hash result = rest.pairs.empty() ? Hash{} : record(rest).hash();
+    return partial_hashes_[key] = result;
   }
 
   static bool is_text(const Node& node, std::string_view text) {
@@ -167,15 +174,24 @@ class Digester {
 
   std::unordered_map<const Tensor*, std::vector<Hash>> chunk_hashes_;
   std::unordered_map<const Node*, Hash> hashes_;
+  std::map<std::pair<const Node*, std::string_view>, Hash> partial_hashes_;
   int depth_ = 0;
 };
+
+std::string spell(const Hash& hash) { return fmt::format("{:016x}{:016x}", hash[0], hash[1]); }
 
 }  // namespace
 
 std::string digest(Node& root) {
   check_expansion(root);
-  const Hash hash = Digester().run(root);
-  return fmt::format("{:016x}{:016x}", hash[0], hash[1]);
+  return spell(Digester().run(root));
+}
+
+std::vector<std::string> digests_of_leaves(const Items& leaves) {
+  Digester digester;
+  std::vector<std::string> digests;
+  for (const Node* leaf : leaves) digests.push_back(spell(digester.run_on_leaf(*leaf)));
+  return digests;
 }
 
 }  // namespace tensorkeep

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "inspect/describe.hpp"
+#include "value/budget.hpp"
 #include "value/compact.hpp"
 #include "value/depth_guard.hpp"
 #include "value/paths.hpp"
@@ -84,9 +85,11 @@ void group_by_dots(std::vector<Place>& places, std::size_t depth = 0) {
 
 class Outliner {
  public:
-  Outline run(Node& root) {
-    for (const StorageUse& use : storages_of(root)) divide(use);
-    visit(root, outline_.root, "");
+  explicit Outliner(Node& root) : root_(root), budget_({&root}) {}
+
+  Outline run() {
+    for (const StorageUse& use : storages_of(root_)) divide(use);
+    visit(root_, outline_.root, "");
     return std::move(outline_);
   }
 
@@ -122,7 +125,8 @@ class Outliner {
   void visit(Node& node, Place& place, const std::string& path) {
     const DepthGuard guard(depth_);
     place.node = &node;
-    if (!is_leaf(node)) {
+    place.is_leaf = leaves_.is_leaf(node);
+    if (!place.is_leaf) {
       const auto tie = ties_.find(node.as<Tensor>());
       const void* identity = tie != ties_.end()  ? tie->second
                              : node.is<Tensor>() ? node.as<Tensor>()
@@ -142,10 +146,10 @@ class Outliner {
     const bool is_module = module_attributes(node) != nullptr;
     for (Child& child : children_of(node)) {
       const std::string child_path = join_path(path, child.label);
-      budget_.spend(child_path);
+      budget_.spend_on_path(child_path);
       Place& inner = place.children.emplace_back(Place{.label = std::move(child.label)});
       visit(*child.node, inner, child_path);
-      const bool is_setting = is_module && is_leaf(*child.node) && inner.bytes < kSmallSetting;
+      const bool is_setting = is_module && inner.is_leaf && inner.bytes < kSmallSetting;
       inner.is_detail = is_setting || (child.role == Role::Attribute && inner.label == "_metadata");
       place.bytes += inner.bytes;
       place.unused_bytes += inner.unused_bytes;
@@ -155,7 +159,7 @@ class Outliner {
 
   // The node itself, and whatever it reaches that has no place of its own: keys, parts, classes.
   void count_rest(Node& node, Place& place) {
-    if (is_leaf(node) && !counted_.insert(node)) return;
+    if (place.is_leaf && !counted_.insert(node)) return;
     for (Items pending{&node}; !pending.empty();) {
       Node& next = *pending.back();
       pending.pop_back();
@@ -175,13 +179,15 @@ class Outliner {
     }
   }
 
+  Node& root_;
   Outline outline_;
   std::unordered_map<const Tensor*, Bytes> shares_;
   std::unordered_map<const Tensor*, const Tensor*> ties_;
   std::unordered_map<const void*, std::string> first_paths_;
   NodeSet expanded_;
   NodeSet counted_;
-  PathBudget budget_;
+  LeafCache leaves_;
+  Budget budget_;
   int depth_ = 0;
 };
 
@@ -198,7 +204,7 @@ void add_shares(const Place& place, const std::string& path, std::uint64_t small
 
 }  // namespace
 
-Outline outline_of(Node& root) { return Outliner().run(root); }
+Outline outline_of(Node& root) { return Outliner(root).run(); }
 
 std::vector<Share> largest_places(const Outline& outline) {
   constexpr std::uint64_t kParts = 50;

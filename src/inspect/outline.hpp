@@ -14,7 +14,8 @@ struct Place {
   std::string label{};  ///< Not escaped.
   /// Null for a group of keys that start alike, as "layers" is in "layers.0.weight".
   const Node* node = nullptr;
-  std::string same_as{};    ///< The quoted path where a shared value was first seen, or empty.
+  std::string same_as{};  ///< The quoted path where a shared value was first seen, or empty.
+  bool is_leaf = false;
   bool is_detail = false;   ///< Bookkeeping, or a module's small settings.
   std::uint64_t bytes = 0;  ///< With its children's. What is shared counts where it is first seen.
   std::uint64_t unused_bytes = 0;  ///< Of those, the parts of storages that no tensor views.

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "inspect/describe.hpp"
+#include "value/budget.hpp"
 #include "value/depth_guard.hpp"
 #include "value/order.hpp"
 
@@ -11,8 +12,10 @@ namespace {
 
 class PlaceLister {
  public:
-  std::vector<NamedNode> list(Node& root) {
-    visit(root, "");
+  explicit PlaceLister(Node& root) : root_(root), budget_({&root}) {}
+
+  std::vector<NamedNode> list() {
+    visit(root_, "");
     make_paths_unique(found_);
     return std::move(found_);
   }
@@ -20,8 +23,8 @@ class PlaceLister {
  private:
   void visit(Node& node, const std::string& path) {
     const DepthGuard guard(depth_);
-    budget_.spend(path);
-    const bool is_plain = is_leaf(node);
+    budget_.spend_on_path(path);
+    const bool is_plain = leaves_.is_leaf(node);
     if (is_plain || node.is<Tensor>() || node.is<Object>()) found_.push_back({path, &node});
     if (is_plain || !ancestors_.insert(&node).second) return;
 
@@ -41,14 +44,16 @@ class PlaceLister {
     ancestors_.erase(&node);
   }
 
+  Node& root_;
   std::vector<NamedNode> found_;
   std::unordered_set<const Node*> ancestors_;
-  PathBudget budget_;
+  LeafCache leaves_;
+  Budget budget_;
   int depth_ = 0;
 };
 
 }  // namespace
 
-std::vector<NamedNode> places_of(Node& root) { return PlaceLister().list(root); }
+std::vector<NamedNode> places_of(Node& root) { return PlaceLister(root).list(); }
 
 }  // namespace tensorkeep

@@ -53,8 +53,8 @@ class TreeRenderer {
 
  private:
   bool repeats(const Place& place, const Place& next) const {
-    return !everything_ && !(place.node && is_leaf(*place.node)) &&
-           is_next_label(place.label, next.label) && look_alike(place, next);
+    return !everything_ && !place.is_leaf && is_next_label(place.label, next.label) &&
+           look_alike(place, next);
   }
 
   void render_children(const Place& parent, const std::string& indent) {

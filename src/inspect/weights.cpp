@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include "inspect/checkpoint.hpp"
+#include "value/budget.hpp"
 #include "value/compact.hpp"
 #include "value/depth_guard.hpp"
 #include "value/text.hpp"
@@ -57,7 +58,7 @@ class ModuleWeights {
         const std::string& name = key->as<Text>()->utf8;
         if (value->is<None>() || (table == "_buffers" && transient.contains(name))) continue;
         std::string member = join_path(path, name);
-        budget_.spend(member);
+        budget_.spend_on_path(member);
         table == "_modules" ? visit(*value, member)
                             : weights_.push_back({std::move(member), value});
       }
@@ -77,7 +78,7 @@ class ModuleWeights {
 
   std::string place_;
   std::vector<NamedNode> weights_;
-  PathBudget budget_;
+  Budget budget_{0};
   int depth_ = 0;
 };
 

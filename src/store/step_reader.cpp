@@ -110,15 +110,14 @@ File parse_step(const std::shared_ptr<const OpenStep>& step,
   Cursor input(*pickle);
   File file{.format = Format::Store, .has_checksums = true, .size = step->bytes.size()};
   for (const Location& location : step->manifest.locations()) file.size += location.size;
-  file.graph.set_root(read_torch_pickle(
-      input, file.graph, [&](const std::string& key, std::uint64_t size, auto /*count*/) {
-        const std::size_t index = std::strtoull(key.c_str(), nullptr, 10);
-        if (key != std::to_string(index) || index >= storages.size() ||
-            storages[index].size < size) {
-          throw CorruptError("its manifest lacks the storage " + in_quotes(key));
-        }
-        return slice(std::make_shared<ChunkedStorage>(step, index, fallback), 0, size);
-      }));
+  const auto open_storage = [&](const std::string& key, std::uint64_t size, auto /*count*/) {
+    const std::size_t index = std::strtoull(key.c_str(), nullptr, 10);
+    if (key != std::to_string(index) || index >= storages.size() || storages[index].size < size) {
+      throw CorruptError("its manifest lacks the storage " + in_quotes(key));
+    }
+    return slice(std::make_shared<ChunkedStorage>(step, index, fallback), 0, size);
+  };
+  file.graph.set_root(read_torch_pickle(input, file.graph, {.open_storage = open_storage}));
   return file;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "formats/loadable.hpp"
 #include "formats/torch_pickle.hpp"
 #include "io/directory.hpp"
 #include "io/parallel.hpp"
@@ -199,7 +200,7 @@ std::vector<NewStorage> flatten(const Graph& graph) {
   const std::vector<StorageUse> uses = compact(root);
   TorchPickle pickle = write_torch_pickle(root, uses);
   std::unordered_map<const Storage*, std::uint64_t> names;
-  for (const auto& [path, node] : named_tensors(root)) {
+  for (const auto& [path, node] : as_unsavable([&] { return named_tensors(root); })) {
     names.try_emplace(node->as<Tensor>()->storage.get(),
                       hash_of(std::as_bytes(std::span(path)))[0]);
   }

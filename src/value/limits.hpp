@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
-// What tensorkeep refuses to go past. docs/files.md lists these for users.
+// What tensorkeep refuses to go past, in a load and so also in a save. docs/files.md lists these
+// for users.
 namespace tensorkeep::limits {
 
 /// Levels of containers and objects. Python's own pickler stops near 1,000.
@@ -34,7 +35,9 @@ constexpr std::uint64_t kInflation = 100;
 constexpr std::uint64_t kInflationSlack = std::uint64_t{128} << 20;
 /// Values in one dict key or set member, a shared value counting each time it occurs.
 constexpr std::size_t kKeyNodes = 10'000;
-/// Bytes in all the dotted paths of a file's tensors, a shared value counting each time it occurs.
-constexpr std::size_t kPathBytes = std::size_t{256} << 20;
+/// What sharing expands to in one pass over a value, a Budget, may be this many times its size,
+constexpr std::uint64_t kBudgetFactor = 128;
+/// and this many bytes more.
+constexpr std::uint64_t kBudgetSlack = std::uint64_t{256} << 20;
 
 }  // namespace tensorkeep::limits

@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "value/budget.hpp"
 #include "value/depth_guard.hpp"
 #include "value/scratch.hpp"
 #include "value/text.hpp"
@@ -83,8 +84,10 @@ const Dict* as_module_attributes(const Node* node) {
 
 class TensorLister {
  public:
-  std::vector<NamedNode> list(Node& root) {
-    visit(root, true);
+  explicit TensorLister(Node& root) : root_(root), budget_({&root}) {}
+
+  std::vector<NamedNode> list() {
+    visit(root_, true);
     make_paths_unique(found_);
     return std::move(found_);
   }
@@ -121,7 +124,8 @@ class TensorLister {
     for (const Child& child : children_of(node)) {
       if (depth_ > 1) path_ += '.';
       path_ += child.label;
-      PathBudget().spend(path_);
+      // A label is no more than an entry's worth unless it is long.
+      budget_.spend_on_path(child.label.size() < kShortString ? std::string_view() : child.label);
       visit(*child.node, through_members && child.role == Role::Member);
       path_.resize(prefix);
     }
@@ -129,14 +133,15 @@ class TensorLister {
   }
 
   void record(std::string path, Node& node) {
-    budget_.spend(path);
+    budget_.spend_on_path(path);
     found_.push_back({std::move(path), &node});
   }
 
+  Node& root_;
   std::vector<NamedNode> found_;
   std::unordered_map<const Node*, Visited> visited_;
   std::string path_;
-  PathBudget budget_;
+  Budget budget_;
   int depth_ = 0;
 };
 
@@ -207,14 +212,6 @@ std::string join_path(std::string_view parent, std::string_view label) {
   return parent.empty() ? std::string(label) : fmt::format("{}.{}", parent, label);
 }
 
-void PathBudget::spend(std::string_view path) {
-  bytes_ += path.size() + sizeof(NamedNode);
-  if (bytes_ <= limits::kPathBytes) return;
-  throw FormatError(
-      fmt::format("the names of its tensors take more than {} MiB, which is past the limit",
-                  limits::kPathBytes >> 20));
-}
-
 void make_paths_unique(std::vector<NamedNode>& places) {
   ScratchMap<std::string, int> taken;
   taken.reserve(places.size());
@@ -227,7 +224,7 @@ void make_paths_unique(std::vector<NamedNode>& places) {
   }
 }
 
-std::vector<NamedNode> named_tensors(Node& root) { return TensorLister().list(root); }
+std::vector<NamedNode> named_tensors(Node& root) { return TensorLister(root).list(); }
 
 std::string describe_place(Node& root, const Node& target) {
   struct Step {
@@ -246,8 +243,10 @@ std::string describe_place(Node& root, const Node& target) {
   std::vector<Step> steps{{&root, 0, ""}};
   NodeSet seen;
   seen.insert(root);
+  Budget budget({&root});
   for (std::size_t i = 0; i < steps.size(); ++i) {
     for (Child& child : children_of(*steps[i].node)) {
+      budget.spend_on_path({});
       if (is_target(*child.node)) {
         std::string path = std::move(child.label);
         for (std::size_t at = i; at != 0; at = steps[at].parent) {

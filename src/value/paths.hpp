@@ -18,16 +18,6 @@ Node* compiled_module(const Node& node);
 /// "parent.label", or `label` at the root.
 std::string join_path(std::string_view parent, std::string_view label);
 
-/// Bounds a list of paths, which shared values can make far larger than their file.
-class PathBudget {
- public:
-  /// Counts one more path. Throws FormatError past the limit.
-  void spend(std::string_view path);
-
- private:
-  std::size_t bytes_ = 0;
-};
-
 /// Gives a path that is taken "#2", "#3" and so on.
 void make_paths_unique(std::vector<NamedNode>& places);
 

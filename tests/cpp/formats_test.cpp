@@ -66,8 +66,8 @@ TEST(Pickle, RandomDamageGivesAValueOrOneOfOurErrors) {
       const SourcePtr source = storage_source(own(damaged));
       Cursor input(*source);
       File file;
-      file.graph.set_root(
-          read_torch_pickle(input, file.graph, [](auto&&...) { return own("weights"); }));
+      const auto open_storage = [](auto&&...) { return own("weights"); };
+      file.graph.set_root(read_torch_pickle(input, file.graph, {.open_storage = open_storage}));
       render_tree(outline_of(file.root()), true, {});
       to_bytes(file.graph);
       ++parsed;
