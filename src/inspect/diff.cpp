@@ -8,6 +8,7 @@
 
 #include <fmt/format.h>
 
+#include "inspect/canonical.hpp"
 #include "inspect/describe.hpp"
 #include "inspect/digest.hpp"
 #include "inspect/places.hpp"
@@ -15,6 +16,7 @@
 #include "value/context.hpp"
 #include "value/expansion.hpp"
 #include "value/numbers.hpp"
+#include "value/numpy.hpp"
 #include "value/text.hpp"
 #include "value/views.hpp"
 
@@ -140,6 +142,8 @@ void measure(const std::vector<Comparison>& pairs, std::vector<Difference>& diff
 std::string describe_for_diff(const Node& node) {
   const auto* tensor = node.as<Tensor>();
   if (!tensor) return describe(node);
+  if (tensor->type && is_numpy(tensor->type->as<Name>(), "ndarray"))
+    return dtype_and_shape(*tensor) + " ndarray";
   if (tensor->layout != Layout::Strided)
     return fmt::format("{} {}", dtype_and_shape(*tensor), name_of(tensor->layout));
   return dtype_and_shape(*tensor) + (tensor->storage ? "" : " meta");
@@ -162,26 +166,51 @@ Comparison comparison_of(std::size_t difference, const Tensor& a, const Tensor& 
           {before, values_of(b, strides)}};
 }
 
-}  // namespace
+/// The places that both values have and that are not tensors, to be compared by their digests.
+struct LeafPairs {
+  std::vector<std::size_t> differences;
+  Items before;
+  Items after;
+};
 
-std::string_view name_of(Kind kind) {
-  constexpr std::array kNames{"added", "removed", "reshaped", "changed"};
-  return kNames[static_cast<std::size_t>(kind)];
+std::vector<Difference> drop_equal(std::vector<Difference> candidates,
+                                   const std::vector<Comparison>& comparisons,
+                                   const LeafPairs& leaves) {
+  std::vector<bool> is_equal(candidates.size());
+  measure(comparisons, candidates);
+  for (const Comparison& pair : comparisons) {
+    const Difference& measured = candidates[pair.difference];
+    is_equal[pair.difference] =
+        measured.distance && measured.distance->changed == 0 && measured.before == measured.after;
+  }
+  const std::vector<std::string> before = digests_of_leaves(leaves.before);
+  const std::vector<std::string> after = digests_of_leaves(leaves.after);
+  for (std::size_t i = 0; i < before.size(); ++i)
+    is_equal[leaves.differences[i]] = before[i] == after[i];
+
+  std::vector<Difference> differences;
+  for (std::size_t i = 0; i < candidates.size(); ++i) {
+    if (!is_equal[i]) differences.push_back(std::move(candidates[i]));
+  }
+  return differences;
 }
 
-std::vector<Difference> diff(Node& before, Node& after) {
+std::vector<Difference> diff_canonical(Node& before, Node& after) {
   check_expansion(before);
   check_expansion(after);
   const std::vector<NamedNode> new_places = places_of(after);
   std::unordered_map<std::string_view, Node*> unmatched;
   for (const auto& [path, node] : new_places) unmatched[path] = node;
 
-  std::vector<Difference> differences;
+  std::vector<Difference> candidates;
   std::vector<Comparison> comparisons;
+  LeafPairs leaves;
+  LeafCache old_leaves;
+  LeafCache new_leaves;
   for (const auto& [path, old] : places_of(before)) {
     const auto match = unmatched.extract(path);
     if (match.empty()) {
-      differences.push_back({Kind::Removed, path, describe_for_diff(*old), ""});
+      candidates.push_back({Kind::Removed, path, describe_for_diff(*old), ""});
       continue;
     }
     Node& now = *match.mapped();
@@ -191,23 +220,34 @@ std::vector<Difference> diff(Node& before, Node& after) {
     if (a && b && a->shape != b->shape) {
       difference.kind = Kind::Reshaped;
     } else if (a && b && can_compare(*a, *b)) {
-      comparisons.push_back(comparison_of(differences.size(), *a, *b));
-    } else if (is_leaf(*old) && is_leaf(now) ? digest(*old) == digest(now)
-                                             : difference.before == difference.after) {
+      comparisons.push_back(comparison_of(candidates.size(), *a, *b));
+    } else if (old_leaves.is_leaf(*old) && new_leaves.is_leaf(now)) {
+      leaves.differences.push_back(candidates.size());
+      leaves.before.push_back(old);
+      leaves.after.push_back(&now);
+    } else if (difference.before == difference.after) {
       continue;
     }
-    differences.push_back(std::move(difference));
+    candidates.push_back(std::move(difference));
   }
-  measure(comparisons, differences);
-  std::erase_if(differences, [](const Difference& difference) {
-    return difference.distance && difference.distance->changed == 0 &&
-           difference.before == difference.after;
-  });
+
+  std::vector<Difference> differences = drop_equal(std::move(candidates), comparisons, leaves);
   for (const auto& [path, node] : new_places) {
     if (unmatched.contains(path))
       differences.push_back({Kind::Added, path, "", describe_for_diff(*node)});
   }
   return differences;
+}
+
+}  // namespace
+
+std::string_view name_of(Kind kind) {
+  constexpr std::array kNames{"added", "removed", "reshaped", "changed"};
+  return kNames[static_cast<std::size_t>(kind)];
+}
+
+std::vector<Difference> diff(Node& before, Node& after) {
+  return diff_canonical(*canonical_form(before).root(), *canonical_form(after).root());
 }
 
 }  // namespace tensorkeep

@@ -29,7 +29,8 @@ struct Difference {
 std::string_view name_of(Difference::Kind kind);
 
 /// What differs between two values, paired by dotted path, in bounded memory. Devices, strides,
-/// sharing, the order of keys and the kinds of containers do not count.
+/// sharing, the order of keys, the kinds of containers and how a pickle spells a value do not
+/// count.
 std::vector<Difference> diff(Node& before, Node& after);
 
 }  // namespace tensorkeep

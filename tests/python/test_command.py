@@ -169,7 +169,7 @@ def test_diff(path, other):
         "changed   big  int64 []: 1 of 1 differ, by at most 0, relative norm 0",
         "changed   lr  0.1 -> 0.2",
         "changed   b  float32 [2]: 1 of 2 differ, by at most 0.5, relative norm 0.1",
-        "changed   a  ndarray f8 (2)",
+        "changed   a  float64 [2] ndarray: 2 of 2 differ, by at most 1, relative norm inf",
         "added     new  [1, 2]",
         "",
         "1 added, 1 removed, 1 reshaped, 4 changed",

@@ -53,6 +53,7 @@ def test_conversion_keeps_every_tensor(name, tmp_path):
 def test_load_agrees_with_torch_or_keeps_the_tensors(name, path):
     value = tk.load(CORPUS / name, unknown="keep")
     tk.save(value, path)
+    assert run_command("diff", CORPUS / name, path).stdout == "No differences.\n"
     with tk.open(path) as tensors:
         assert {fingerprint(t) for t in tensors.values()} >= set(INDEX[name]["tensors"])
     try:
