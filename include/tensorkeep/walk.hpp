@@ -45,8 +45,10 @@ const Tensor& tensor_at(Node& root, std::string_view path);
 /// The state dict that `root` is or holds, as a Dict in a graph of its own that shares the
 /// storages. For a module it is the parameters and persistent buffers, named as by state_dict().
 ///
-/// `key` is the path of the state dict or module to take. Without it, throws FormatError unless
-/// there is exactly one. Also throws it if a module keeps its weights in a form of its own.
+/// Without `key`, every tensor and NumPy array under `root` is either in the result or recognisably
+/// something else, such as an optimizer's state; otherwise it throws FormatError, which lists the
+/// keys to choose from. `key` is the path of what to take, and several sets of weights under it are
+/// joined by dotted names. Also throws FormatError if only a module's code could list its weights.
 Graph find_weights(Node& root, const std::optional<std::string>& key = std::nullopt);
 
 }  // namespace tensorkeep

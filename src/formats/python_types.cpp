@@ -1,5 +1,7 @@
 #include "formats/python_types.hpp"
 
+#include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 
@@ -69,6 +71,15 @@ std::size_t simplify_instance(Object& object, Graph& graph) {
   return kEntryCost * (object.items.size() + object.pairs.size());
 }
 
+// dill names the built-in types through a table of its own.
+void simplify_dill_type(Node& node, const Node& argument) {
+  constexpr auto kTypes = std::to_array<std::string_view>(
+      {"bool", "bytearray", "bytes", "complex", "dict", "float", "frozenset", "int", "list",
+       "object", "range", "set", "slice", "str", "tuple"});
+  const auto* text = argument.as<Text>();
+  if (text && std::ranges::count(kTypes, text->utf8) > 0) node.set(Name{"builtins", text->utf8});
+}
+
 }  // namespace
 
 void check_name_length(std::string_view module, std::string_view qualname) {
@@ -123,6 +134,8 @@ std::size_t simplify_python_type(Node& node, Graph& graph) {
     node.set(python3_name(outer.module, outer.qualname + "." + args[1]->as<Text>()->utf8));
     return node.as<Name>()->qualname.size();
   }
+  if (name->is("dill._dill", "_load_type") && args.size() == 1) simplify_dill_type(node, *args[0]);
+  if (!node.is<Object>()) return 0;
   return name->is("copyreg", "_reconstructor") ? simplify_instance(object, graph) : 0;
 }
 

@@ -18,6 +18,12 @@ class Finder {
 
 }  // namespace
 
+Node* checkpoint_weights(const Node& node) {
+  const auto* dict = node.as<Dict>();
+  Node* weights = dict && dict->find(kCheckpointKey) ? dict->find(kModuleStateKey) : nullptr;
+  return weights && weights->is<Dict>() ? weights : nullptr;
+}
+
 Items step_counters(const Items& candidates) {
   Finder groups_in;
   Finder step_in;

@@ -1,21 +1,27 @@
 #include "inspect/weights.hpp"
 
 #include <algorithm>
-#include <array>
+#include <numeric>
 #include <set>
+#include <tuple>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "inspect/checkpoint.hpp"
-#include "value/budget.hpp"
+#include "inspect/weight_sets.hpp"
+#include "io/source.hpp"
+#include "tensorkeep/error.hpp"
 #include "value/compact.hpp"
-#include "value/depth_guard.hpp"
+#include "value/numpy.hpp"
 #include "value/text.hpp"
 #include "value/walk.hpp"
 
 namespace tensorkeep {
 namespace {
+
+using Kind = WeightSet::Kind;
+using Sets = std::vector<WeightSet>;
 
 Tensor plain(Tensor tensor) {
   tensor.is_parameter = false;
@@ -25,193 +31,215 @@ Tensor plain(Tensor tensor) {
   return tensor;
 }
 
-/// Lists a module's weights as nn.Module.state_dict() does.
-class ModuleWeights {
- public:
-  std::vector<NamedNode> list(const Node& module, const std::string& place) {
-    place_ = place;
-    visit(module, "");
-    return std::move(weights_);
-  }
-
- private:
-  void visit(const Node& module, const std::string& path) {
-    const DepthGuard guard(depth_);
-    if (const Node* inner = compiled_module(module))
-      return visit(*inner, join_path(path, "_orig_mod"));
-    const Dict* attributes = module_attributes(module);
-    if (!attributes) refuse(module, path, "pickles a state of its own making");
-    for (const auto& pair : attributes->pairs) {
-      const auto* object = pair.second->as<Object>();
-      const Name* type = object ? object->callee_name() : nullptr;
-      if (type && type->qualname == "ScriptObject")
-        refuse(module, path, "keeps its weights packed");
-    }
-    std::set<std::string_view> transient;
-    const Node* names = attributes->find("_non_persistent_buffers_set");
-    for (const Node* name : names && names->is<Set>() ? names->as<Set>()->items : Items{}) {
-      if (const auto* text = name->as<Text>()) transient.insert(text->utf8);
-    }
-    for (const std::string_view table : {"_parameters", "_buffers", "_modules"}) {
-      for (const auto& [key, value] : attributes->find(table)->as<Dict>()->pairs) {
-        if (!key->is<Text>()) refuse(module, path, "has a member whose name is not text");
-        const std::string& name = key->as<Text>()->utf8;
-        if (value->is<None>() || (table == "_buffers" && transient.contains(name))) continue;
-        std::string member = join_path(path, name);
-        budget_.spend_on_path(member);
-        table == "_modules" ? visit(*value, member)
-                            : weights_.push_back({std::move(member), value});
-      }
-    }
-  }
-
-  [[noreturn]] void refuse(const Node& module, const std::string& path,
-                           std::string_view why) const {
-    const auto* object = module.as<Object>();
-    const Name* type = object ? object->callee_name() : nullptr;
-    throw FormatError(fmt::format(
-        "the module {} ({}) {}, which only its class can turn into a state dict. Load the module "
-        "with tk.load and call state_dict(), or read its tensors with tk.open",
-        in_quotes(join_path(place_, path)), type ? printable(type->dotted()) : "of no named class",
-        why));
-  }
-
-  std::string place_;
-  std::vector<NamedNode> weights_;
-  Budget budget_{0};
-  int depth_ = 0;
-};
-
-bool is_weight(const Node& node) {
-  if (const auto* tensor = node.as<Tensor>()) return tensor->layout != Layout::RawStorage;
-  const auto* object = node.as<Object>();
-  return object && object->callee_name() &&
-         object->callee_name()->qualname.starts_with("Uninitialized");
+bool is_whole(const WeightSet& set) {
+  return set.kind == Kind::Module || set.kind == Kind::StateDict;
 }
 
-// EasyDict and its like are objects to a pickle, but dicts to their users.
-const Pairs* pairs_of(const Node& node) {
-  if (const auto* dict = node.as<Dict>()) return &dict->pairs;
-  const auto* object = node.as<Object>();
-  return object && !object->pairs.empty() ? &object->pairs : nullptr;
+/// Whether the set is a state dict as it stands, with no need for the caller to say so.
+bool is_evident(const WeightSet& set) { return set.kind != Kind::Unnamed && !set.is_in_object; }
+
+/// Equal for two weights that are one node, or the same view of one storage.
+using Identity = std::tuple<const void*, DType, std::int64_t, Shape, Shape, bool, bool>;
+
+Identity identity_of(const Node& weight) {
+  const auto* tensor = weight.as<Tensor>();
+  if (!tensor || !tensor->storage) return {&weight, {}, 0, {}, {}, false, false};
+  return {tensor->storage.get(), tensor->dtype,      tensor->offset, tensor->shape,
+          tensor->strides,       tensor->conjugated, tensor->negated};
 }
 
-bool is_state_dict(const Node& node) {
-  const Pairs* pairs = pairs_of(node);
-  if (!pairs || pairs->empty()) return false;
-  const auto* dict = node.as<Dict>();
-  const bool marked = dict && dict->attributes && dict->attributes->as<Dict>()->find("_metadata");
-  return std::ranges::all_of(*pairs, [&](const auto& pair) {
-    const Text* key = pair.first->template as<Text>();
-    // torch's own state dicts hold other values under these names.
-    return key && (marked || is_weight(*pair.second) || key->utf8.ends_with("_extra_state") ||
-                   key->utf8.find("_packed_params") != std::string::npos);
+/// Removes the sets that only repeat a better one, as a module does that is saved beside its state
+/// dict. With `keep_names`, those that are evident stay all the same.
+void drop_repeats(Sets& sets, bool keep_names) {
+  if (sets.size() < 2) return;
+  std::vector<std::size_t> best_first(sets.size());
+  std::iota(best_first.begin(), best_first.end(), 0);
+  std::ranges::stable_sort(best_first, std::greater(), [&](std::size_t i) {
+    return std::pair(is_evident(sets[i]), sets[i].weights.size());
   });
+  std::set<Identity> known;
+  for (const std::size_t i : best_first) {
+    WeightSet& set = sets[i];
+    bool is_needed = set.weights.empty() || (keep_names && is_evident(set));
+    for (const NamedNode& weight : set.weights)
+      is_needed |= known.insert(identity_of(*weight.node)).second;
+    if (!is_needed) set.node = nullptr;
+  }
+  std::erase_if(sets, [](const WeightSet& set) { return !set.node; });
 }
 
-bool is_module(const Node& node) { return module_attributes(node) || compiled_module(node); }
-
-std::vector<NamedNode> entries_of(const Node& node, bool tensors_only) {
-  std::vector<NamedNode> entries;
-  for (const auto& [key, value] : *pairs_of(node)) {
-    if (!key->is<Text>() || (tensors_only && !is_weight(*value))) continue;
-    entries.push_back({key->as<Text>()->utf8, value});
-  }
-  return entries;
-}
-
-class CandidateFinder {
- public:
-  /// The places that hold weights, most likely ones only.
-  std::vector<NamedNode> find(Node& root, const std::string& path) {
-    search(root, path, 0);
-    // Metrics are dicts of tensors too, but of single numbers.
-    const auto only_scalars = [](const NamedNode& candidate) {
-      return std::ranges::none_of(reachable({candidate.node}), [](const Node* node) {
-        return node->is<Tensor>() && !node->as<Tensor>()->shape.empty();
-      });
-    };
-    if (!std::ranges::all_of(found_, only_scalars)) std::erase_if(found_, only_scalars);
-    return std::move(found_);
-  }
-
- private:
-  void search(Node& node, const std::string& path, int depth) {
-    constexpr int kDeepest = 3;
-    constexpr std::size_t kMostCandidates = 1000;
-    if (depth > kDeepest || found_.size() >= kMostCandidates || !seen_.insert(node)) return;
-    if (is_module(node) || is_state_dict(node)) return found_.push_back({path, &node});
-    if (!pairs_of(node) && !sequence_of(node)) return;
-    if (const auto* dict = node.as<Dict>(); dict && dict->find("param_groups")) return;
-    if (has_loose_weights(node)) found_.push_back({path, &node});
-    for (const Child& child : children_of(node)) {
-      if (child.role == Role::Member && !is_bookkeeping(child.label)) {
-        search(*child.node, join_path(path, child.label), depth + 1);
-      }
-    }
-  }
-
-  // A state dict into which someone has also put the epoch, say.
-  static bool has_loose_weights(const Node& node) {
-    return pairs_of(node) &&
-           std::ranges::any_of(entries_of(node, true), [](const NamedNode& entry) {
-             return entry.path.find('.') != std::string::npos || entry.path.ends_with("weight") ||
-                    entry.path.ends_with("bias");
-           });
-  }
-
-  // Where training frameworks keep tensors that are not the model's.
-  static bool is_bookkeeping(std::string_view label) {
-    constexpr auto kLabels = std::to_array<std::string_view>(
-        {kCheckpointKey, "callbacks", "loops", "optimizer_states", "lr_schedulers",
-         "hyper_parameters", "rng", "rng_state", "rng_states", "random_states"});
-    return std::ranges::find(kLabels, label) != kLabels.end();
-  }
-
-  std::vector<NamedNode> found_;
-  NodeSet seen_;
-};
-
-std::string list_keys(const std::vector<NamedNode>& places) {
+std::string list_keys(const Sets& sets) {
   constexpr std::size_t kMostListed = 20;
+  constexpr std::size_t kMostListedSingly = 4;
   std::vector<std::string> keys;
-  for (const NamedNode& place : places) {
-    keys.push_back(keys.size() < kMostListed ? in_quotes(place.path) : "...");
-    if (keys.size() > kMostListed) break;
+  for (const WeightSet& set : sets) {
+    if (is_whole(set) || (set.weights.size() > kMostListedSingly && !set.path.empty())) {
+      keys.push_back(in_quotes(set.path));
+      continue;
+    }
+    for (const NamedNode& weight : set.weights)
+      keys.push_back(in_quotes(join_path(set.path, weight.path)));
+  }
+  if (keys.size() > kMostListed) {
+    keys[kMostListed] = fmt::format("and {} more", keys.size() - kMostListed);
+    keys.resize(kMostListed + 1);
   }
   return fmt::format("{}", fmt::join(keys, ", "));
 }
 
-NamedNode choose(Node& root, const std::optional<std::string>& key) {
-  NamedNode start{key.value_or(""), follow_path(root, key.value_or(""))};
-  if (!start.node) {
-    throw FormatError(fmt::format("it has nothing under the key {}. Its weights are under: {}",
-                                  in_quotes(start.path),
-                                  list_keys(CandidateFinder().find(root, ""))));
-  }
-  const auto* dict = start.node->as<Dict>();
-  if (dict && dict->pairs.empty()) return start;
-  if (Node* weights =
-          dict && dict->find(kCheckpointKey) ? dict->find("module_state_dict") : nullptr) {
-    if (weights->is<Dict>()) return {join_path(start.path, "module_state_dict"), weights};
-  }
-  // An object with a state of its own making may be a module, and is refused as one.
-  if (const auto* object = start.node->as<Object>(); object && !pairs_of(*start.node)) return start;
+bool is_under(std::string_view path, std::string_view parent) {
+  return parent.empty() || path == parent ||
+         (path.starts_with(parent) && path[parent.size()] == '.');
+}
 
-  const std::vector<NamedNode> candidates = CandidateFinder().find(*start.node, start.path);
-  if (candidates.size() == 1 ||
-      (key && !candidates.empty() && candidates.front().node == start.node)) {
-    return candidates.front();
-  }
-  if (candidates.size() > 1) {
+/// The deepest key that takes all of the sets.
+std::string common_key(Node& root, const Sets& sets) {
+  std::string key = sets.front().path;
+  const auto holds_all = [&] {
+    return std::ranges::all_of(sets,
+                               [&](const WeightSet& set) { return is_under(set.path, key); }) &&
+           follow_path(root, key);
+  };
+  while (!key.empty() && !holds_all())
+    key.resize(key.rfind('.') == std::string::npos ? 0 : key.rfind('.'));
+  return key;
+}
+
+[[noreturn]] void refuse_to_choose(Node& root, const Sets& sets) {
+  const WeightSet& first = sets.front();
+  const std::string key = common_key(root, sets);
+  const bool is_within_first = first.path == key && is_whole(first);
+  if (sets.size() > 1 && is_within_first) {
     throw FormatError(fmt::format(
-        "it holds several sets of weights, under {}. Choose one with key=", list_keys(candidates)));
+        "it holds weights that its state dict would leave out, under {}. Read them with tk.open, "
+        "or take the state dict without them with key={}",
+        list_keys({sets.begin() + 1, sets.end()}), in_quotes(key)));
   }
-  if (pairs_of(*start.node) && !entries_of(*start.node, true).empty()) return start;
+  if (sets.size() > 1) {
+    throw FormatError(fmt::format(
+        "it holds several sets of weights, under {}. Choose one with key=, or take them all under "
+        "dotted names with key={}",
+        list_keys(sets), in_quotes(key)));
+  }
   throw FormatError(
-      fmt::format("{} is not a state dict or a module, and holds none. `tensorkeep show` "
-                  "prints what is there, and tk.open reads any tensor",
-                  key ? "the value under " + in_quotes(*key) : "its value"));
+      fmt::format("its value is not a state dict or a module, but holds weights under {}. Take "
+                  "them with key={}{}",
+                  list_keys(sets), in_quotes(key),
+                  first.is_in_object || first.node->is<Object>()
+                      ? ". If they belong to a module that pickles a state of its own making, only "
+                        "its class knows their names"
+                      : ""));
+}
+
+[[noreturn]] void refuse_missing_key(Node& root, const std::string& key, Budget& budget) {
+  Sets sets = find_weight_sets({"", &root}, budget);
+  drop_repeats(sets, true);
+  throw FormatError(fmt::format(
+      "it has nothing under the key {}. {}", in_quotes(key),
+      sets.empty() ? "It holds no weights" : "Its weights are under: " + list_keys(sets)));
+}
+
+WeightSet join(const NamedNode& start, const Sets& sets) {
+  WeightSet all{Kind::Loose, start.path, start.node};
+  for (const WeightSet& set : sets) {
+    if (!set.refusal.empty()) return set;
+    std::string_view prefix = std::string_view(set.path).substr(start.path.size());
+    if (!start.path.empty() && !prefix.empty()) prefix.remove_prefix(1);
+    for (const auto& [name, node] : set.weights)
+      all.weights.push_back({join_path(prefix, name), node});
+  }
+  return all;
+}
+
+WeightSet choose(Node& root, const std::optional<std::string>& key, Budget& budget) {
+  NamedNode start{key.value_or(""), follow_path(root, key.value_or(""))};
+  if (!start.node) refuse_missing_key(root, start.path, budget);
+  if (Node* weights = checkpoint_weights(*start.node))
+    start = {join_path(start.path, kModuleStateKey), weights};
+  if (start.node->is<Dict>() && start.node->as<Dict>()->pairs.empty())
+    return {Kind::StateDict, start.path, start.node};
+  if (is_weight(*start.node) && !start.path.empty())
+    return {Kind::Unnamed, start.path, start.node, {start}};
+
+  Sets sets = is_weight(*start.node) ? Sets() : find_weight_sets(start, budget);
+  if (sets.empty()) {
+    throw FormatError(
+        fmt::format("{} is not a state dict or a module, and holds none. `tensorkeep show` prints "
+                    "what is there, "
+                    "and tk.open reads any tensor",
+                    key ? "the value under " + in_quotes(*key) : "its value"));
+  }
+  const WeightSet& first = sets.front();
+  if (key && first.node == start.node && is_whole(first)) return first;
+  drop_repeats(sets, key.has_value());
+  if (sets.size() == 1 && (key || is_evident(sets.front()))) return std::move(sets.front());
+  if (!key) refuse_to_choose(root, sets);
+  return join(start, sets);
+}
+
+// Under ZeRO stage 3 a module's parameters are empty, and their values are spread over the ranks.
+void refuse_placeholders(Node& root, const std::vector<NamedNode>& weights) {
+  const auto is_empty = [](const NamedNode& weight) {
+    const auto* tensor = weight.node->as<Tensor>();
+    return tensor && tensor->shape == Shape{0};
+  };
+  std::set<std::string_view> empty;
+  for (const NamedNode& weight : weights) {
+    if (is_empty(weight)) empty.insert(weight.path);
+  }
+  const bool is_deepspeed = root.is<Dict>() && root.as<Dict>()->find("param_shapes");
+  for (const std::string_view name : empty) {
+    constexpr std::string_view kWeight = "weight";
+    // A batch norm that has been pruned away has no statistics either.
+    const bool is_placeholder =
+        name.ends_with(kWeight)
+            ? !empty.contains(
+                  fmt::format("{}running_mean", name.substr(0, name.size() - kWeight.size())))
+            : is_deepspeed && empty.size() == weights.size();
+    if (!is_placeholder) continue;
+    throw FormatError(
+        fmt::format("{} has the shape [0] in the file, so it is a placeholder for a weight that "
+                    "DeepSpeed's ZeRO-3 "
+                    "or FSDP keeps elsewhere. Gather the weights first, for DeepSpeed with the "
+                    "zero_to_fp32.py in "
+                    "the checkpoint's folder",
+                    in_quotes(name)));
+  }
+}
+
+/// Replaces NumPy arrays by tensors in `scratch`, where torch has their dtype.
+void arrays_to_tensors(std::vector<NamedNode>& weights, Graph& scratch, Budget& budget) {
+  ScratchMap<const Node*, Node*> converted;
+  for (auto& [name, node] : weights) {
+    const std::optional<NumpyArray> array = numpy_array(*node);
+    const std::optional<DType> dtype = array ? tensor_dtype(*array) : std::nullopt;
+    if (!array || !dtype || name.ends_with("_extra_state")) continue;
+    Node*& known = converted[node];
+    if (!known) {
+      Tensor tensor = view_as_tensor(*array, *dtype);
+      budget.spend(tensor.nbytes() / kArrayDiscount, "copying its NumPy arrays");
+      tensor.storage = own(read_verified(tensor.storage));
+      known = scratch.add(std::move(tensor));
+    }
+    node = known;
+  }
+}
+
+/// A state dict's `_metadata`, as far as it is plain data: {path: {"version": 1}}.
+Node* copy_versions(const Node& attributes, Graph& graph) {
+  Node* versions = attributes.as<Dict>()->find("_metadata");
+  if (!versions || !versions->is<Dict>()) return nullptr;
+  Copier copier(graph);
+  const auto is_plain = [](const Node* node) {
+    return !node->is<Object>() && !node->is<Name>() && !node->is<Tensor>();
+  };
+  if (!std::ranges::all_of(reachable({versions}), is_plain)) return nullptr;
+  Dict copy{.ordered = versions->as<Dict>()->ordered};
+  for (const auto& [path, entry] : versions->as<Dict>()->pairs) {
+    if (path->is<Text>() && entry->is<Dict>())
+      copy.pairs.emplace_back(copier.copy(*path), copier.copy(*entry));
+  }
+  return graph.add(Dict{{{graph.text("_metadata"), graph.add(std::move(copy))}}});
 }
 
 }  // namespace
@@ -227,17 +255,22 @@ Graph plain_values(const std::vector<NamedNode>& values, const Node* attributes)
     if (tensor) for_each_edge(*copy, [&](Node*& edge) { edge = copier.copy(*edge); });
     dict.pairs.emplace_back(graph.text(path), copy);
   }
-  if (attributes) dict.attributes = copier.copy(*attributes);
+  if (attributes) dict.attributes = copy_versions(*attributes, graph);
   graph.set_root(graph.add(std::move(dict)));
   compact(*graph.root());
   return graph;
 }
 
 Graph find_weights(Node& root, const std::optional<std::string>& key) {
-  const auto [path, node] = choose(root, key);
-  if (is_module(*node) || !pairs_of(*node)) return plain_values(ModuleWeights().list(*node, path));
-  const auto* dict = node->as<Dict>();
-  return plain_values(entries_of(*node, !is_state_dict(*node)), dict ? dict->attributes : nullptr);
+  Budget budget({&root});
+  WeightSet set = choose(root, key, budget);
+  if (!set.refusal.empty()) throw FormatError(set.refusal);
+  if (set.kind != Kind::StateDict) make_paths_unique(set.weights);
+  refuse_placeholders(root, set.weights);
+  Graph tensors;
+  arrays_to_tensors(set.weights, tensors, budget);
+  const auto* dict = set.node->as<Dict>();
+  return plain_values(set.weights, dict ? dict->attributes : nullptr);
 }
 
 }  // namespace tensorkeep
