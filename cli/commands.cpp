@@ -65,6 +65,11 @@ std::vector<fs::path> write_output(File& file, const Options& options) {
   Format format = is_folder ? Format::Safetensors : format_for(path);
   if (!options.format.empty())
     format = options.format == "torch" ? Format::TorchZip : Format::Safetensors;
+  if (format == Format::Safetensors && has_arrays_for_weights(file.root())) {
+    throw FormatError(
+        "its weights are NumPy arrays, which no other reader of safetensors would find. Add "
+        "--weights to make them tensors");
+  }
   if (is_folder) {
     create_folders(path);
     path /= format == Format::Safetensors ? "model.safetensors" : "pytorch_model.bin";
@@ -130,15 +135,23 @@ int diff(const Options& options) {
 }
 
 int convert(const Options& options) {
-  File file = open_input(options.path, options.conversion);
+  File file = open(options.path);
+  ConversionReport report;
   const std::vector<fs::path> written = about(options.path, [&] {
     if (file.format == Format::TorchScript && !options.conversion.weights) {
       throw FormatError(
           "it is a TorchScript archive, whose code cannot be converted. Add --weights");
     }
+    report = convert(file.graph, options.conversion);
     return write_output(file, options);
   });
-  if (options.json) print(files_json(written));
+  if (options.json) {
+    print(convert_json(written, report));
+  } else if (!report.kept_exact.empty()) {
+    print(fmt::format("Left uncast, as quantized codes or their scales: {}, such as {}\n",
+                      count_of(report.kept_exact.size(), "tensor"),
+                      in_quotes(report.kept_exact.front())));
+  }
   return kFine;
 }
 

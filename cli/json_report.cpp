@@ -131,10 +131,11 @@ std::string prune_json(const PruneReport& report) {
                  {"bytes_after", report.bytes_after}});
 }
 
-std::string files_json(const std::vector<std::filesystem::path>& files) {
+std::string convert_json(const std::vector<std::filesystem::path>& files,
+                         const ConversionReport& report) {
   Json names = Json::array();
   for (const auto& file : files) names.push_back(file.string());
-  return finish({{"files", names}});
+  return finish({{"files", names}, {"uncast", report.kept_exact}});
 }
 
 }  // namespace tensorkeep::cli

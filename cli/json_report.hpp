@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "inspect/convert.hpp"
 #include "inspect/diff.hpp"
 #include "inspect/outline.hpp"
 #include "inspect/statistics.hpp"
@@ -21,6 +22,7 @@ std::string verify_json(bool has_checksums, const std::vector<Damage>& damage);
 std::string diff_json(const std::vector<Difference>& differences);
 std::string log_json(const std::vector<StepInfo>& steps);
 std::string prune_json(const PruneReport& report);
-std::string files_json(const std::vector<std::filesystem::path>& files);
+std::string convert_json(const std::vector<std::filesystem::path>& files,
+                         const ConversionReport& report);
 
 }  // namespace tensorkeep::cli

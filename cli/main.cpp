@@ -161,6 +161,10 @@ class Parser {
         "--dtype",
         [this](const std::string& name) { options_.conversion.dtype = float_named(name); },
         "Cast floats, such as to bfloat16");
+    command
+        .add_flag("--allow-overflow", options_.conversion.allow_overflow,
+                  "Let --dtype make a value that is too large infinite, as torch does")
+        ->needs("--dtype");
     command.add_option("--format", options_.format, "Whatever the suffix")
         ->check(CLI::IsMember({"torch", "safetensors"}));
     command

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include <torch/nn/module.h>
@@ -50,15 +52,16 @@ inline Node* add_weights(Borrower& borrower, Graph& graph, const torch::nn::Modu
   return graph.add(std::move(dict));
 }
 
-// Checks all the data before it changes any target.
+inline std::size_t tie_of(const torch::Tensor& tensor) {
+  return reinterpret_cast<std::size_t>(tensor.unsafeGetTensorImpl());
+}
+
 inline void copy_all(const std::vector<std::pair<const Tensor*, torch::Tensor>>& pairs) {
-  std::vector<ReadRequest> requests;
   for (const auto& pair : pairs) {
-    scalar_type_of(pair.first->dtype);  // It throws if libtorch lacks it.
-    requests.push_back({pair.first, nullptr});
+    scalar_type_of(pair.first->dtype);     // It throws if libtorch lacks it,
+    cast(*pair.first, pair.first->dtype);  // and this if it is sparse or has no data.
   }
-  read_all(requests);
-  requests.clear();
+  std::vector<ReadRequest> requests;
   const torch::NoGradGuard no_grad;
   for (const auto& [saved, target] : pairs) {
     if (target.is_cpu() && target.is_contiguous() &&
@@ -93,8 +96,9 @@ inline Graph state_dict(const torch::nn::Module& module) {
   return graph;
 }
 
-/// Fills the module from a state dict, checkpoint or whole module. Names, shapes and checksums are
-/// checked before it changes. MismatchError lists all that does not fit, as in Python.
+/// Fills the module from a state dict, checkpoint or whole module. Names, shapes, ties, ranges and
+/// checksums are checked before it changes. MismatchError lists all that does not fit, as in
+/// Python.
 inline WeightMatch load_state_dict(torch::nn::Module& module, const File& file,
                                    const LoadOptions& options = {}) {
   const Graph weights = find_weights(file.root(), options.key);
@@ -108,25 +112,30 @@ inline WeightMatch load_state_dict(torch::nn::Module& module, const File& file,
   detail::list_weights(module, "", own);
   std::vector<WeightKey> wanted;
   for (const auto& [name, tensor] : own) {
-    wanted.push_back(
-        {name, tensor.sizes().vec(), reinterpret_cast<std::size_t>(tensor.unsafeGetTensorImpl())});
+    wanted.push_back({name, tensor.sizes().vec(), detail::tie_of(tensor)});
   }
   WeightMatch match = match_weights(saved, wanted);
   if (!match.misshapen.empty() || (options.strict && !match.report.empty())) {
     throw MismatchError("the weights do not fit the module:" + match.report);
   }
 
-  // Tied names are read once. The last wins, as in Python.
   const std::map<std::string, torch::Tensor> targets(own.begin(), own.end());
-  std::map<const void*, std::pair<const Tensor*, torch::Tensor>> by_target;
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    const auto target = targets.find(match.names[i]);
-    if (target != targets.end())
-      by_target[target->second.unsafeGetTensorImpl()] = {entries[i].second->as<Tensor>(),
-                                                         target->second};
-  }
+  std::vector<Assignment> assignments;
   std::vector<std::pair<const Tensor*, torch::Tensor>> pairs;
-  for (const auto& entry : by_target) pairs.push_back(entry.second);
+  std::set<std::size_t> filled;
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    Node* value = entries[i].second;
+    if (!value->is<Tensor>()) continue;
+    Assignment& assignment = assignments.emplace_back(Assignment{saved[i].name, value});
+    const auto target = targets.find(match.names[i]);
+    if (target == targets.end()) continue;
+    assignment.dtype = dtype_for(target->second.scalar_type()).value_or(value->as<Tensor>()->dtype);
+    assignment.tie = detail::tie_of(target->second);
+    // Tied names are read once.
+    assignment.verify = filled.insert(assignment.tie).second;
+    if (assignment.verify) pairs.emplace_back(value->as<Tensor>(), target->second);
+  }
+  check_assignments(assignments);
   detail::copy_all(pairs);
   return match;
 }

@@ -31,4 +31,18 @@ struct WeightMatch {
 WeightMatch match_weights(const std::vector<WeightKey>& saved,
                           const std::vector<WeightKey>& module);
 
+/// A saved tensor, and the one of a module that it is about to be copied into.
+struct Assignment {
+  std::string name;
+  Node* saved;
+  std::optional<DType> dtype{};  ///< Of the module's tensor, or none if the module has no such key.
+  std::size_t tie = 0;           ///< As in WeightKey.
+  bool verify = false;           ///< Whether to check its checksums, even if nothing else reads it.
+};
+
+/// Throws MismatchError if the copies would change what was saved: tied keys hold different values,
+/// a value is too large for its dtype, or quantized codes would become floats without their scales.
+/// It reads only the data that it needs for that, or is asked to verify.
+void check_assignments(const std::vector<Assignment>& assignments);
+
 }  // namespace tensorkeep

@@ -32,7 +32,8 @@ struct ReadRequest {
 void read_all(std::span<const ReadRequest> requests);
 
 /// A tensor that reads as `tensor` cast to another floating dtype, rounded as torch does. Throws
-/// MismatchError unless the dtypes are equal or both floating.
+/// MismatchError unless the dtypes are equal or both floating, and so does a read that meets a
+/// value too large for `dtype`.
 Tensor cast(const Tensor& tensor, DType dtype);
 
 /// The values in a new vector. Floats of any width can be read as float or double.

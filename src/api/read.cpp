@@ -7,6 +7,7 @@
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/walk.hpp"
 #include "value/numbers.hpp"
+#include "value/overflow.hpp"
 #include "value/text.hpp"
 #include "value/views.hpp"
 
@@ -80,7 +81,12 @@ Tensor cast(const Tensor& tensor, DType dtype) {
     throw MismatchError(fmt::format("a tensor of {} cannot be read as {}", dtype_and_shape(tensor),
                                     info(dtype).name));
   }
-  result.storage = cast(tensor.storage, tensor.dtype, dtype);
+  const StoragePtr checked =
+      refuse_overflow(row_major(tensor), tensor.dtype, dtype, "it", "Read it as a wider dtype");
+  result.storage = cast(checked, tensor.dtype, dtype);
+  result.strides = contiguous_strides(tensor.shape);
+  result.offset = 0;
+  result.negated = false;
   result.dtype = dtype;
   return result;
 }

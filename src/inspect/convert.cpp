@@ -7,10 +7,15 @@
 #include <fmt/format.h>
 
 #include "inspect/checkpoint.hpp"
+#include "inspect/places.hpp"
+#include "inspect/quantization.hpp"
+#include "inspect/weight_sets.hpp"
 #include "inspect/weights.hpp"
 #include "tensorkeep/error.hpp"
 #include "value/compact.hpp"
 #include "value/numbers.hpp"
+#include "value/numpy.hpp"
+#include "value/overflow.hpp"
 #include "value/text.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
@@ -64,26 +69,53 @@ NodeSet exact_tensors(Node& root) {
   return exact;
 }
 
-void cast_floats(Node& root, DType dtype) {
+/// `kept` are to stay as they are, besides the exact_tensors().
+void cast_floats(Node& root, const std::vector<NamedNode>& kept, DType dtype, bool allow_overflow) {
   compact(root);
-  const NodeSet exact = exact_tensors(root);
+  NodeSet exact = exact_tensors(root);
+  for (const NamedNode& place : kept) exact.insert(*place.node);
   // Offsets and strides count elements, so views of one storage stay views of its cast.
   std::map<std::pair<StoragePtr, DType>, StoragePtr> casts;
+  ScratchMap<const Node*, std::string> names;
+  for (const auto& [path, node] : named_tensors(root)) names.try_emplace(node, in_quotes(path));
   for (Node* node : reachable({&root})) {
     auto* tensor = node->as<Tensor>();
     if (!tensor || !is_castable(tensor->dtype) || exact.contains(*node)) continue;
     if (tensor->storage) {
       StoragePtr& converted = casts[{tensor->storage, tensor->dtype}];
-      if (!converted) converted = cast(tensor->storage, tensor->dtype, dtype);
+      if (!converted) {
+        const StoragePtr values =
+            allow_overflow
+                ? tensor->storage
+                : refuse_overflow(
+                      tensor->storage, tensor->dtype, dtype,
+                      names.contains(node) ? names[node] : "a tensor",
+                      "Choose a wider --dtype, or add --allow-overflow to cast it as torch does");
+        converted = cast(values, tensor->dtype, dtype);
+      }
       tensor->storage = converted;
     }
     tensor->dtype = dtype;
   }
 }
 
+/// The codes and scales of a quantized value that a cast would change.
+std::vector<NamedNode> floats_to_keep(Node& root, const std::string& key, DType dtype) {
+  std::vector<NamedNode> places = places_of(root);
+  for (NamedNode& place : places) place.path = join_path(key, place.path);
+  std::vector<NamedNode> kept = codes_and_scales(places);
+  std::erase_if(kept, [&](const NamedNode& place) {
+    const DType own = place.node->as<Tensor>()->dtype;
+    return own == dtype || !is_castable(own);
+  });
+  return kept;
+}
+
 }  // namespace
 
-void convert(Graph& graph, const Conversion& conversion) {
+ConversionReport convert(Graph& graph, const Conversion& conversion) {
+  // Before a key leaves the scales behind.
+  const bool has_codes = conversion.dtype && is_quantized(places_of(*graph.root()));
   if (conversion.weights) {
     graph = find_weights(*graph.root(), conversion.key);
   } else if (conversion.key) {
@@ -92,7 +124,26 @@ void convert(Graph& graph, const Conversion& conversion) {
     graph.set_root(part);
   }
   if (!conversion.strip_prefix.empty()) strip_prefix(graph, conversion.strip_prefix);
-  if (conversion.dtype) cast_floats(*graph.root(), *conversion.dtype);
+  if (!conversion.dtype) return {};
+
+  const std::vector<NamedNode> kept =
+      has_codes ? floats_to_keep(*graph.root(), conversion.key.value_or(""), *conversion.dtype)
+                : std::vector<NamedNode>();
+  cast_floats(*graph.root(), kept, *conversion.dtype, conversion.allow_overflow);
+  ConversionReport report;
+  for (const NamedNode& place : kept) report.kept_exact.push_back(place.path);
+  return report;
+}
+
+bool has_arrays_for_weights(Node& root) {
+  if (!storages_of(root).empty()) return false;
+  Budget budget({&root});
+  return std::ranges::any_of(find_weight_sets({"", &root}, budget), [](const WeightSet& set) {
+    return set.kind != WeightSet::Kind::Unnamed &&
+           std::ranges::any_of(set.weights, [](const NamedNode& weight) {
+             return numpy_array(*weight.node).has_value();
+           });
+  });
 }
 
 }  // namespace tensorkeep

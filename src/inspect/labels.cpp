@@ -1,6 +1,7 @@
 #include "inspect/labels.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "value/budget.hpp"
 
@@ -38,6 +39,13 @@ constexpr std::string_view kMetricParts = " all at class hist list max mean min 
 constexpr std::string_view kWeights =
     " alpha beta bias biases embed embedding embeddings gamma kernel logit param params parameters"
     " scale temperature token tokens weight weights ";
+
+constexpr std::string_view kScales =
+    " scale scales scaling amax zero zeros zp offset offsets codebook codebooks ";
+// Ordinary weights, and the state of mixed precision.
+constexpr std::string_view kOtherScales = " logit layer loss grad ";
+// Not "quant" alone: an autoencoder has a quant_conv.
+constexpr std::string_view kQuantization = " absmax qzeros qweight scb bitsandbytes ";
 
 constexpr std::string_view kModel = " model module net network state sd weights ";
 constexpr std::string_view kContainer = " state states dict dicts ";
@@ -102,6 +110,17 @@ bool Label::names_metrics() const {
 bool Label::mentions_metric() const { return has_any(kMetrics) || has_any(kMetricQualifiers); }
 
 bool Label::mentions_weight() const { return has_any(kWeights); }
+
+bool Label::mentions_scale() const { return has_any(kScales) && !has_any(kOtherScales); }
+
+bool Label::names_scales() const {
+  return has_any(kScales) && has_only({kScales, kContainer, " weight "});
+}
+
+bool Label::mentions_quantization() const {
+  return has_any(kQuantization) || (has_any(" quant ") && has_any(" map fake ")) ||
+         std::ranges::search(words_, std::array{"quant", "state"}).size() == 2;
+}
 
 bool Label::names_model() const { return has_any(kModel) && has_only({kModel, kContainer}); }
 

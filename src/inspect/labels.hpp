@@ -27,6 +27,12 @@ class Label {
   bool mentions_weight() const;
   /// The model as a whole, such as "state_dict".
   bool names_model() const;
+  /// A scale or zero point of quantized codes, if there are any such codes.
+  bool mentions_scale() const;
+  /// A table of those.
+  bool names_scales() const;
+  /// Something that only a quantized model has, such as "absmax".
+  bool mentions_quantization() const;
 
  private:
   /// A vocabulary is a list of words with a space before and after each.

@@ -18,6 +18,8 @@ decltype(auto) with_context(const Place& place, const Action& action) {
     throw CorruptError(located(error));
   } catch (const FormatError& error) {
     throw FormatError(located(error));
+  } catch (const MismatchError& error) {
+    throw MismatchError(located(error));
   } catch (const UnsavableError& error) {
     throw UnsavableError(located(error));
   }

@@ -38,7 +38,7 @@ def bit_patterns(dtype):
 def test_casts_round_as_torch_does(target, path, tmp_path):
     values = {str(dtype): bit_patterns(dtype) for dtype in FLOATS}
     tk.save(values, path)
-    command_output("convert", path, tmp_path / "out.pt", "--dtype", target)
+    command_output("convert", path, tmp_path / "out.pt", "--dtype", target, "--allow-overflow")
     for name, found in tk.load(tmp_path / "out.pt").items():
         assert found.dtype == target
         found, expected = found.double(), values[name].to(target).double()

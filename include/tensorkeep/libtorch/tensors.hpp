@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include <torch/types.h>
 #include <torch/utils.h>
@@ -44,6 +45,14 @@ inline c10::ScalarType scalar_type_of(DType dtype) {
   throw MismatchError(std::string(info(dtype).name) + " tensors cannot be loaded into libtorch");
 }
 
+/// None if tensorkeep cannot pass such tensors to or from libtorch.
+inline std::optional<DType> dtype_for(c10::ScalarType type) {
+  for (const auto& [ours, theirs] : kScalarTypes) {
+    if (theirs == type) return ours;
+  }
+  return std::nullopt;
+}
+
 /// A new contiguous tensor on the CPU, with the values of `tensor`.
 inline torch::Tensor to_torch(const Tensor& tensor) {
   // First, because it refuses a sparse tensor, whose shape may be too large to allocate.
@@ -59,13 +68,9 @@ class Borrower {
   /// It keeps the tensor's memory alive, and reads it when it is saved. Throws UnsavableError
   /// unless the tensor is dense and has data.
   Tensor view(const torch::Tensor& tensor) {
-    const auto is_its_type = [&](const auto& known) {
-      return known.second == tensor.scalar_type();
-    };
-    const auto* type =
-        tensor.defined() ? std::ranges::find_if(kScalarTypes, is_its_type) : kScalarTypes.end();
-    if (type == kScalarTypes.end() || tensor.layout() != at::kStrided || tensor.is_nested() ||
-        tensor.is_meta()) {
+    const std::optional<DType> dtype =
+        tensor.defined() ? dtype_for(tensor.scalar_type()) : std::nullopt;
+    if (!dtype || tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_meta()) {
       throw UnsavableError(
           "only a dense tensor that has data, and is not quantized, can be saved from libtorch");
     }
@@ -73,7 +78,7 @@ class Borrower {
     if (!storage)
       storage = std::make_shared<Memory>(
           torch::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage()));
-    return {.dtype = type->first,
+    return {.dtype = *dtype,
             .conjugated = tensor.is_conj(),
             .negated = tensor.is_neg(),
             .shape = tensor.sizes().vec(),

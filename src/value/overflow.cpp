@@ -1,0 +1,135 @@
+#include "value/overflow.hpp"
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <map>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "tensorkeep/error.hpp"
+#include "value/numbers.hpp"
+#include "value/views.hpp"
+
+// Without its sign, a float's code grows with its value. So the values that overflow are one range
+// of codes, and finding them takes no decoding.
+namespace tensorkeep {
+namespace {
+
+double value_of(DType dtype, std::uint64_t code) {
+  std::vector<double> value;
+  decode(dtype, std::as_bytes(std::span(&code, 1)).first(info(dtype).size), value);
+  return value.front();
+}
+
+std::uint64_t sign_bit(DType dtype) { return std::uint64_t{1} << (8 * info(dtype).size - 1); }
+
+/// The first code of a positive value for which `holds` is true, as it must be of all after it.
+template <class Predicate>
+std::uint64_t first_code(DType dtype, const Predicate& holds) {
+  std::uint64_t low = 0;
+  for (std::uint64_t high = sign_bit(dtype); low < high;) {
+    const std::uint64_t middle = low + (high - low) / 2;
+    holds(value_of(dtype, middle)) ? high = middle : low = middle + 1;
+  }
+  return low;
+}
+
+struct CodeRange {
+  std::uint64_t begin;
+  std::uint64_t end;
+};
+
+CodeRange find_overflowing_codes(DType from, DType to) {
+  const std::uint64_t past_largest =
+      first_code(to, [](double value) { return !std::isfinite(value); });
+  const double largest = value_of(to, past_largest - 1);
+  const double halfway = largest + (largest - value_of(to, past_largest - 2)) / 2;
+  // A tie goes to the even code, and torch narrows a double to a float first.
+  const bool ties_overflow = past_largest % 2 == 0;
+  const auto overflows = [&](double value) {
+    if (to != DType::Float32) value = static_cast<float>(value);
+    return std::isnan(value) || value > halfway || (value == halfway && ties_overflow);
+  };
+  const bool has_infinity = past_largest < sign_bit(to) && std::isinf(value_of(to, past_largest));
+  const auto is_kept = [&](double value) {
+    return std::isnan(value) || (has_infinity && std::isinf(value));
+  };
+  return {first_code(from, overflows), first_code(from, is_kept)};
+}
+
+CodeRange overflowing_codes(DType from, DType to) {
+  thread_local std::map<std::pair<DType, DType>, CodeRange> known;
+  const auto [entry, is_new] = known.try_emplace({from, to});
+  if (is_new) entry->second = find_overflowing_codes(from, to);
+  return entry->second;
+}
+
+template <class Code>
+bool has_code_in(std::span<const std::byte> bytes, CodeRange range) {
+  constexpr Code kMagnitude = std::numeric_limits<Code>::max() >> 1;
+  const auto begin = static_cast<Code>(range.begin);
+  const auto count = static_cast<Code>(range.end - range.begin);
+  Code found = 0;  // Not a bool, so that the loop is vectorized.
+  for (std::size_t at = 0; at + sizeof(Code) <= bytes.size(); at += sizeof(Code)) {
+    Code code = 0;
+    std::memcpy(&code, bytes.data() + at, sizeof code);
+    found |= static_cast<Code>((code & kMagnitude) - begin) < count ? 1 : 0;
+  }
+  return found != 0;
+}
+
+class RangeCheckedStorage final : public DerivedStorage {
+ public:
+  RangeCheckedStorage(const StoragePtr& base, DType from, DType to, std::string message)
+      : DerivedStorage(base, base->size()),
+        element_size_(info(from).size),
+        overflowing_(overflowing_codes(from, to)),
+        message_(std::move(message)) {}
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    base().read(offset, out);
+    const std::size_t partial = (element_size_ - offset % element_size_) % element_size_;
+    if (!overflows(out.subspan(std::min(partial, out.size())))) return;
+    // Damage often looks like a huge value, and is the better explanation.
+    base().verify_range(offset, out.size());
+    throw MismatchError(message_);
+  }
+
+  void verify_range(std::uint64_t offset, std::uint64_t count) const override {
+    base().verify_range(offset, count);
+  }
+
+ private:
+  bool overflows(std::span<const std::byte> bytes) const {
+    switch (element_size_) {
+      case 1: return has_code_in<std::uint8_t>(bytes, overflowing_);
+      case 2: return has_code_in<std::uint16_t>(bytes, overflowing_);
+      case 4: return has_code_in<std::uint32_t>(bytes, overflowing_);
+      default: return has_code_in<std::uint64_t>(bytes, overflowing_);
+    }
+  }
+
+  std::size_t element_size_;
+  CodeRange overflowing_;
+  std::string message_;
+};
+
+}  // namespace
+
+bool can_overflow(DType from, DType to) {
+  if (from == to || to == DType::Float64 || !is_castable(from) || !is_castable(to)) return false;
+  const CodeRange codes = overflowing_codes(from, to);
+  return codes.begin < codes.end;
+}
+
+StoragePtr refuse_overflow(StoragePtr base, DType from, DType to, std::string_view subject,
+                           std::string_view remedy) {
+  if (!can_overflow(from, to)) return base;
+  return std::make_shared<RangeCheckedStorage>(
+      base, from, to,
+      fmt::format("{} has a value that is too large for {}. {}", subject, info(to).name, remedy));
+}
+
+}  // namespace tensorkeep
