@@ -87,7 +87,8 @@ class Builder {
       result[built_key] = build(*value);
     }
     if (dict.attributes) set_attributes(result, *dict.attributes->as<Dict>());
-    if (!dict.ordered && dict.find(kCheckpointKey)) keep(node, hooks_.attr("checkpoint")(result));
+    if (!dict.ordered && dict.find(kCheckpointKey))
+      keep(node, hooks_.attr("checkpoint")(root_.at(&node), result));
   }
 
   void set_attributes(const nb::object& ordered_dict, const Dict& attributes) {

@@ -62,6 +62,12 @@ std::vector<Value> values_at(const Value& from, const Items& nodes) {
   return values;
 }
 
+nb::set ids_of(const Items& nodes) {
+  nb::set ids;
+  for (const Node* node : nodes) ids.add(node->id());
+  return ids;
+}
+
 void bind_files(nb::module_& module) {
   module.def("capture", &capture, "value"_a.none(), "hooks"_a);
   module.def(
@@ -101,7 +107,12 @@ void bind_inspection(nb::module_& module) {
   module.def("audit", [](const Value& root) {
     const Audit found = audit(root.document->file.graph);
     return std::tuple(values_at(root, found.instances), values_at(root, found.references),
-                      values_at(root, found.hashed));
+                      ids_of(found.hashed), ids_of(found.used_as_data));
+  });
+  module.def("names_under", [](const Value& root) {
+    nb::list names;
+    for (const std::string& name : names_under(*root.node)) names.append(to_str(name));
+    return names;
   });
   module.def("named_tensors", [](const Value& root) {
     nb::dict tensors;
@@ -148,6 +159,16 @@ void bind_weights(nb::module_& module) {
         return root.derive(find_weights(*root.node, key));
       },
       "root"_a, "key"_a.none());
+
+  using Copy = std::tuple<nb::str, Value, std::optional<std::string>, std::size_t, bool>;
+  module.def("check_assignments", [](const std::vector<Copy>& copies) {
+    std::vector<Assignment> assignments;
+    for (const auto& [name, saved, dtype, tie, verify] : copies) {
+      assignments.push_back(
+          {to_utf8(name), saved.node, dtype ? dtype_named(*dtype) : std::nullopt, tie, verify});
+    }
+    without_gil([&] { check_assignments(assignments); });
+  });
 
   using Key = std::tuple<std::string, std::optional<Shape>, std::size_t>;
   module.def("match_weights", [](const std::vector<Key>& saved, const std::vector<Key>& wanted) {

@@ -10,8 +10,8 @@ from tensorkeep import _core, _files, _reduce
 from tensorkeep._build import materialize
 from tensorkeep._errors import FormatError, MismatchError, about
 from tensorkeep._files import File
-from tensorkeep._names import dotted_name
-from tensorkeep._trust import Policy, Unknown
+from tensorkeep._names import dotted_name, is_instance
+from tensorkeep._trust import Policy, Unknown, require_data
 from tensorkeep._urls import StorageOptions
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ def load(
         if cls is not None:
             policy.expect(root, cls)
         value = materialize(root, policy, map_location, mmap=bool(mmap), verify=verify)
-        if cls is not None and not isinstance(value, cls):
+        if cls is not None and not is_instance(value, cls):
             raise MismatchError(f"it holds a {dotted_name(type(value))}, not a {dotted_name(cls)}")
     return value
 
@@ -133,17 +133,21 @@ def load_state_dict(
     map_location: MapLocation = None,
     *,
     key: str | None = None,
+    trusted: Iterable[object] = (),
     verify: bool = True,
     storage_options: StorageOptions = None,
 ) -> OrderedDict[str, Any]:
     """The weights in a state dict, checkpoint or whole-module file. No class is needed.
 
-    If the file holds several sets of weights, the error lists their keys, and `key` picks one.
+    Every tensor in the file is either in the result or recognisably something else, such as an
+    optimizer's state. Otherwise the error lists the keys to choose from, and `key` takes all that is
+    under one. The result holds tensors and data alone, and whatever is `trusted`, as in `load`.
     """
+    policy = Policy(trusted)
     with _files.parsed(f, verify, storage_options) as (root, _):
-        weights: OrderedDict[str, Any] = materialize(
-            _core.find_weights(root, key), Policy(), map_location
-        )
+        found = _core.find_weights(root, key)
+        require_data(policy.beyond_data(found))
+        weights: OrderedDict[str, Any] = materialize(found, policy, map_location)
     return weights
 
 
@@ -152,20 +156,24 @@ def load_into(
     f: File,
     *,
     key: str | None = None,
+    trusted: Iterable[object] = (),
     strict: bool = True,
     verify: bool = True,
     storage_options: StorageOptions = None,
 ) -> LoadedKeys:
     """Read the file's weights straight into `module`'s own memory.
 
-    Names, shapes and checksums are checked before the module changes. Wrappers such as
+    Names, shapes, ties, ranges and checksums are checked before the module changes. Wrappers such as
     DataParallel's "module." are seen through, and a module on the meta device gets real memory.
+    The module is handed only data, the classes that its own state dict has, and what is `trusted`.
     Returns the missing and unexpected keys, which are errors unless `strict` is False.
     """
-    from tensorkeep._into import FileWeights, fill_module
+    from tensorkeep._into import fill_module
+    from tensorkeep._weights import FileWeights
 
     with _files.parsed(f, verify, storage_options) as (root, _):
-        return fill_module(module, FileWeights(_core.find_weights(root, key), verify), strict)
+        weights = FileWeights(_core.find_weights(root, key), Policy(trusted), verify)
+        return fill_module(module, weights, strict)
 
 
 def digest(obj: object) -> str:

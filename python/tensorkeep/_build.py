@@ -73,8 +73,9 @@ class Hooks:
         assert info is not None
         return make_tensor(info, buffer, parts, recipe and recipe.create(), self._map_location)
 
-    def checkpoint(self, saved: dict[Any, Any]) -> object:
-        return _checkpoint.Checkpoint._from_dict(saved, self._policy.record_class)
+    def checkpoint(self, node: _core.Node, saved: dict[Any, Any]) -> object:
+        beyond_data = _checkpoint.beyond_data_in(node, self._policy)
+        return _checkpoint.Checkpoint._from_dict(saved, self._policy.record_class, beyond_data)
 
     def fail(self, node: _core.Node, error: Exception) -> NoReturn:
         what = _core.printable(f" ({node.name})" if node.name else "")

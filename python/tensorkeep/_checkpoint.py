@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorkeep import _core, _instances
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from tensorkeep._borrow import Loan
+    from tensorkeep._trust import Policy
 
 M = TypeVar("M", bound="nn.Module")
 
@@ -64,6 +65,8 @@ class Checkpoint(Mapping[str, Any]):
             loss = loss.detach().clone()
         given = dict(zip(_FIELDS, (*states, epoch, step, loss, extra), strict=True))
         self._loans: list[Loan] = []
+        # For each state that came from a file, the names in it that are neither data nor trusted.
+        self._beyond_data: dict[str, set[str]] = {}
 
         def borrow(tensor: Any) -> Any:
             self._loans.append(_borrow.Loan(tensor))
@@ -122,6 +125,7 @@ class Checkpoint(Mapping[str, Any]):
         copy = object.__new__(Checkpoint)
         copy._fields, copy._values = clone_all((self._fields, self._values))
         copy._record_class, copy._notes, copy._loans = self._record_class, self._notes, []
+        copy._beyond_data = self._beyond_data
         return copy
 
     def restore(
@@ -136,21 +140,31 @@ class Checkpoint(Mapping[str, Any]):
 
         The random generators are restored too, unless `rng` is False or another rank saved them.
         """
-        from tensorkeep import _borrow, _into, _rng
+        from tensorkeep import _borrow, _into, _rng, _weights
 
         self._check_loans()
         for name, target in zip(_STATE_DICTS, (module, optimizer, scheduler), strict=True):
-            if target is not None and name not in self._fields:
+            if target is None:
+                continue
+            if name not in self._fields:
                 raise MismatchError(f"the checkpoint has no {name.partition('_')[0]} state")
+            if names := self._beyond_data.get(name):
+                _weights.require_data_or_own(names, target.state_dict())
+        state = self._notes.get("rng") if rng else None
+        if state is not None:
+            _weights.require_data_or_own(self._beyond_data.get("rng", ()), None)
+            _rng.check(state)
         if optimizer is not None:
             _check_optimizer(optimizer, self._fields["optimizer_state_dict"])
+
         if module is not None:
-            _into.fill_module(module, _into.LoadedWeights(self._fields["module_state_dict"]), True)
+            _into.fill_module(
+                module, _weights.LoadedWeights(self._fields["module_state_dict"]), True
+            )
         for name, target in zip(_STATE_DICTS[1:], (optimizer, scheduler), strict=True):
             if target is not None:
                 target.load_state_dict(_borrow.clone_all(self._fields[name]))
-        state = self._notes.get("rng")
-        if rng and state and state["rank"] == _rng.rank():
+        if state is not None and state["rank"] == _rng.rank():
             _rng.restore(state)
 
     def build(self, factory: Callable[..., M]) -> M:
@@ -210,14 +224,16 @@ class Checkpoint(Mapping[str, Any]):
         return {**self._flat(), _KEY: own | self._notes}
 
     @staticmethod
-    def _from_plain(saved: dict[Any, Any]) -> object:
+    def _from_plain(saved: dict[Any, Any], beyond_data: dict[str, set[str]]) -> object:
         """From a dict of state dicts and hyperparameters, as flytekit writes them."""
-        values = {name: value for name, value in saved.items() if name not in _STATE_DICTS}
+        values = {name: value for name, value in saved.items() if not _is_among(name, _STATE_DICTS)}
         notes = {"version": _VERSION, "fields": [], "hyperparameters": values or None}
-        return Checkpoint._from_dict(saved | {_KEY: notes}, lambda name: None)
+        return Checkpoint._from_dict(saved | {_KEY: notes}, lambda name: None, beyond_data)
 
     @staticmethod
-    def _from_dict(saved: dict[Any, Any], find_class: Callable[[str], Any]) -> object:
+    def _from_dict(
+        saved: dict[Any, Any], find_class: Callable[[str], Any], beyond_data: dict[str, set[str]]
+    ) -> object:
         notes = saved[_KEY]
         if type(notes) is not dict or type(notes.get("version")) is not int:
             return saved
@@ -229,25 +245,39 @@ class Checkpoint(Mapping[str, Any]):
         fields, values = notes.get("fields"), notes.get("hyperparameters")
         if type(fields) is not list or not (values is None or type(values) is dict):
             raise CorruptError("the Checkpoint's own record is malformed")
-        names = [name for name in fields if type(name) is str]
+        reserved = {name for name in fields if type(name) is str} | {*_STATE_DICTS, _KEY}
         values = None if values is None else dict(values)
         checkpoint = object.__new__(Checkpoint)
         checkpoint._loans, checkpoint._fields, checkpoint._values = [], {}, values
+        checkpoint._beyond_data = beyond_data
         # The top level is what other tools see and edit, so it has the last word.
         for name, value in saved.items():
-            if values is not None and name in values and name not in (*names, *_STATE_DICTS, _KEY):
+            if values is not None and name in values and not _is_among(name, reserved):
                 values[name] = value
-            elif name != _KEY:
+            elif not _is_among(name, [_KEY]):
                 checkpoint._fields[name] = value
         checkpoint._notes = {
-            n: notes.get(n) for n in ("hyperparameters_type", "module_type", "rng")
-        }
-        name = notes.get("hyperparameters_type")
-        cls = find_class(name) if type(name) is str and values is not None else None
+            n: notes[n] if type(notes.get(n)) is str else None
+            for n in ("hyperparameters_type", "module_type")
+        } | {"rng": notes.get("rng")}
+        name = checkpoint._notes["hyperparameters_type"]
+        cls = find_class(name) if name and values is not None else None
         fits = cls is not None and set(_field_names(cls)) == set(values or ())
-        is_namespace = type(name) is str and name == "argparse.Namespace"
+        is_namespace = name == "argparse.Namespace"
         checkpoint._record_class = argparse.Namespace if is_namespace else cls if fits else None
         return checkpoint
+
+
+def beyond_data_in(node: _core.Node, policy: Policy) -> dict[str, set[str]]:
+    """For a Checkpoint's dict: what each state that `restore` would use has besides data."""
+    notes = node.get(_KEY)
+    states = {name: node.get(name) for name in _STATE_DICTS} | {"rng": notes and notes.get("rng")}
+    return {name: policy.beyond_data(state) for name, state in states.items() if state}
+
+
+def _is_among(key: object, names: Container[str]) -> bool:
+    """`key in names`, without comparing a key of the file's choice."""
+    return type(key) is str and key in names
 
 
 def _is_dict(value: object) -> bool:

@@ -170,8 +170,12 @@ def printable(text: str, /) -> str: ...
 def progress_line(done: int, total: int, /) -> str: ...
 def render_html(root: Node, /) -> str: ...
 def digest(root: Node, /) -> str: ...
-def audit(root: Node, /) -> tuple[list[Node], list[Node], list[Node]]:
-    """The instances, the names that occur as values, and the instances that would be hashed."""
+def audit(root: Node, /) -> tuple[list[Node], list[Node], set[int], set[int]]:
+    """The instances, the names that occur as values, and the ids of those of both that would be
+    hashed, and that would be used as data."""
+
+def names_under(node: Node, /) -> list[str]:
+    """Of every class, function and constant in the value."""
 
 def named_tensors(root: Node, /) -> dict[str, Node]: ...
 def plain_values(root: Node, values: dict[str, Node], /) -> Node:
@@ -182,6 +186,9 @@ def alone(node: Node, /) -> Node:
 
 def find_weights(root: Node, key: str | None) -> Node: ...
 def match_weights(saved: Sequence[_WeightKey], module: Sequence[_WeightKey], /) -> WeightMatch: ...
+def check_assignments(copies: Sequence[tuple[str, Node, str | None, int, bool]], /) -> None:
+    """Each has the fields of an Assignment, in include/tensorkeep/match.hpp."""
+
 def read_into(requests: Sequence[tuple[Node, Sequence[int], _Destination]], /) -> None:
     """Read the values of each tensor, laid out by the given dense strides."""
 

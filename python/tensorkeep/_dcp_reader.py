@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import io
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -14,18 +14,21 @@ from torch.distributed.checkpoint import metadata as described
 from torch.distributed.checkpoint._traverse import set_element
 from torch.futures import Future
 
-from tensorkeep import _api, _core, _devices, _urls
+from tensorkeep import _core, _devices, _files, _urls
 from tensorkeep._buffers import dtype_named
 from tensorkeep._build import materialize
 from tensorkeep._dcp_writer import CheckpointId, InFolder, finished
 from tensorkeep._errors import CorruptError, MismatchError, about
 from tensorkeep._trust import Policy
+from tensorkeep._weights import Ties, dtype_name, require_data_or_own
 
 _MOST_OPEN_SHARDS = 64
 
 
 class LoadPlanner(dcp.DefaultLoadPlanner):
-    """The default planner, but values other than tensors are loaded as `tk.load` does.
+    """The default planner, but values other than tensors are loaded without running their code.
+
+    A nested one may hold data, the classes that the state dict has already, and what is `trusted`.
 
     Args:
         trusted: As in `tk.load`. The other arguments are `DefaultLoadPlanner`'s.
@@ -35,8 +38,13 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
         super().__init__(*args, **kwargs)
         self._trusted = list(trusted)
 
+    def set_up_planner(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        # Now, because DCP is about to replace all objects by None.
+        self._own_values = list(_values_besides_tensors(state_dict))
+        super().set_up_planner(state_dict, *args, **kwargs)
+
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        _load_value(self, read_item, value, self._trusted)
+        _load_value(self, read_item, value, self._trusted, self._own_values)
 
 
 class StorageReader(InFolder, dcp.StorageReader):
@@ -121,12 +129,12 @@ class StorageReader(InFolder, dcp.StorageReader):
         )
         # Another planner may lend the same buffer for each tensor in turn.
         can_batch = _is_default(planner, "resolve_tensor", "transform_tensor", "commit_tensor")
-        batch: dict[object, tuple[_core.Node, torch.Tensor]] = {}
+        batch: list[_Copy] = []
         for item, (_, node) in zip(items, root.pairs, strict=True):
             info = node.tensor
             if info is None:
                 if _is_default(planner, "load_bytes"):
-                    _load_value(planner, item, io.BytesIO(node.scalar), self._trusted)
+                    _load_value(planner, item, io.BytesIO(node.scalar), self._trusted, None)
                 else:
                     planner.load_bytes(item, io.BytesIO(node.scalar))
                 continue
@@ -134,28 +142,64 @@ class StorageReader(InFolder, dcp.StorageReader):
             is_plain = info.layout == "strided" and info.has_storage and info.dtype[0] != "q"
             if target.shape != item.lengths or target.is_meta:
                 raise MismatchError(f"{node.place()} has no memory of its shape to go to")
+            copy = _Copy(item.storage_index.fqn, node, target)
             if not is_plain:
-                whole = materialize(_core.alone(node), Policy(self._trusted), "cpu")
+                whole = _build(_core.alone(node), self._trusted, target, "cpu")
                 for dim, box in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
                     whole = whole if box[1] == whole.size(dim) else whole.narrow(dim, *box)
                 target.copy_(whole.detach())
             elif not _devices.is_fillable(target):
                 staged = torch.empty(target.shape, dtype=dtype_named(info.dtype), device="cpu")
-                _fill([(node, staged)])
+                _check([copy])
+                _fill([copy._replace(target=staged)])
                 target.copy_(staged)
             elif can_batch:
-                # Tied tensors are read once.
-                batch[target.device, target.data_ptr(), target.shape] = node, target
+                batch.append(copy)
                 continue
             else:
-                _fill([(node, target)])
+                _fill(_check([copy]))
             planner.commit_tensor(item, target)
-        _fill(batch.values())
+        _fill(_check(batch))
 
 
-def _fill(requests: Iterable[tuple[_core.Node, torch.Tensor]]) -> None:
+class _Copy(NamedTuple):
+    key: str
+    saved: _core.Node
+    target: torch.Tensor
+
+
+def _check(copies: list[_Copy]) -> Iterable[_Copy]:
+    """Check ties and ranges. Returns the copies that are needed: one of each tie."""
+    ties = Ties()
+    numbered = [(ties.number(copy.target), copy) for copy in copies]
+    _core.check_assignments(
+        [
+            (key, saved, dtype_name(target.dtype), tie, False)
+            for tie, (key, saved, target) in numbered
+        ]
+    )
+    return dict(numbered).values()
+
+
+def _values_besides_tensors(value: object) -> Iterator[object]:
+    if isinstance(value, dict) or type(value) in (list, tuple):
+        members: Any = value.values() if isinstance(value, dict) else value
+        for member in members:
+            yield from _values_besides_tensors(member)
+    elif not isinstance(value, torch.Tensor):
+        yield value
+
+
+def _build(root: _core.Node, trusted: list[object], own: object, map_location: str | None) -> Any:
+    """A value that takes the place of `own`, and goes to a `load_state_dict` next."""
+    policy = Policy(trusted)
+    require_data_or_own(policy.beyond_data(root), [own])
+    return materialize(root, policy, map_location)
+
+
+def _fill(copies: Iterable[_Copy]) -> None:
     transfers = []
-    for node, target in requests:
+    for _, node, target in copies:
         assert node.tensor is not None
         torch.autograd.graph.increment_version(target)
         destination = _devices.destination(target, dtype_named(node.tensor.dtype))
@@ -168,10 +212,17 @@ def _is_default(planner: dcp.LoadPlanner, *methods: str) -> bool:
     return all(getattr(type(planner), name, None) is getattr(stock, name) for name in methods)
 
 
-def _load_value(planner: Any, item: dcp.ReadItem, data: io.BytesIO, trusted: list[object]) -> None:
+def _load_value(
+    planner: Any, item: dcp.ReadItem, data: io.BytesIO, trusted: list[object], own: object
+) -> None:
     key = item.dest_index.fqn
     data.name = repr(key)
-    value = _api.load(data, trusted=trusted)
+    with _files.parsed(data, True) as (root, _):
+        if planner.flatten_state_dict and len(planner.mappings[key]) == 1:
+            # It is no part of an object's state, and goes to the caller alone.
+            value = materialize(root, Policy(trusted), None)
+        else:
+            value = _build(root, trusted, own, None)
     if planner.flatten_state_dict:
         set_element(planner.original_state_dict, planner.mappings[key], value)
     else:

@@ -9,12 +9,14 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 from torch import Tensor, nn
 
 from tensorkeep import _api, _core, _reduce
-from tensorkeep._checkpoint import Checkpoint
+from tensorkeep._build import materialize
+from tensorkeep._checkpoint import Checkpoint, beyond_data_in
 from tensorkeep._devices import MapLocation
-from tensorkeep._errors import MismatchError, about
-from tensorkeep._files import File, name_of
-from tensorkeep._names import dotted_name, inherits, is_class
+from tensorkeep._errors import MismatchError
+from tensorkeep._files import File, parsed
+from tensorkeep._names import dotted_name, inherits, is_class, is_instance
 from tensorkeep._state_dict import StateDict
+from tensorkeep._trust import Policy
 
 _STOCK_CHECKPOINT = "flytekit.extras.pytorch.checkpoint.PyTorchCheckpoint"
 
@@ -69,7 +71,7 @@ def check(value: object, annotation: Any) -> None:
     if kind_of(cls) is CHECKPOINT:
         fits = kind_of(type(value)) is CHECKPOINT
     else:
-        fits = isinstance(value, dict if kind_of(cls) is STATE_DICT else cls)
+        fits = is_instance(value, dict if kind_of(cls) is STATE_DICT else cls)
     if not fits:
         raise _mismatch(value, cls)
 
@@ -94,17 +96,14 @@ def load(file: File, annotation: Any) -> Any:
     """The value in `file`, which must fit the annotation."""
     cls, options = _split(annotation)
     kind = kind_of(cls)
-    expected: Any = cls if kind in (TENSOR, MODULE) else None
-    value = _api.load(
-        file,
-        options.map_location,
-        cls=expected,
-        trusted=options.trusted,
-        rename=options.rename,
-    )
-    # flytekit's own checkpoints are plain dicts.
-    if kind is CHECKPOINT and type(value) is dict:
-        value = Checkpoint._from_plain(value)
-    with about(name_of(file)):
+    policy = Policy(options.trusted, options.rename)
+    with parsed(file, True) as (root, format):
+        _api.refuse_torchscript(format)
+        if kind in (TENSOR, MODULE):
+            policy.expect(root, cls)
+        value = materialize(root, policy, options.map_location)
+        # flytekit's own checkpoints are plain dicts.
+        if kind is CHECKPOINT and type(value) is dict:
+            value = Checkpoint._from_plain(value, beyond_data_in(root, policy))
         check(value, annotation)
     return value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from tensorkeep import _borrow, _core, _devices
-from tensorkeep._buffers import dtype_named
-from tensorkeep._build import materialize
 from tensorkeep._errors import Error, MismatchError
 from tensorkeep._names import is_fake, owners
-from tensorkeep._trust import Policy
+from tensorkeep._weights import FileWeights, LoadedWeights, Ties, dtype_name, shape_of
 
 _PARTLY_WRITTEN = "The module is partly written"
 
@@ -25,61 +23,6 @@ class LoadedKeys(NamedTuple):
 
     missing_keys: list[str]
     unexpected_keys: list[str]
-
-
-class LoadedWeights:
-    """A state dict that is in memory already."""
-
-    def __init__(self, state: Mapping[str, Any]) -> None:
-        self._state = state
-        self.shapes = {name: _shape(value) for name, value in state.items()}
-        self.devices = {n: v.device for n, v in state.items() if isinstance(v, Tensor)}
-
-    def can_stream(self, name: str, target: Tensor) -> bool:
-        return False
-
-    def stream(self, targets: dict[str, Tensor], *, check_only: bool = False) -> None:
-        assert not targets
-
-    def fetch(self, names: Iterable[str]) -> OrderedDict[str, Any]:
-        # A module may keep its extra state, where it only copies from a tensor.
-        state: Any = OrderedDict((name, self._state[name]) for name in names)
-        for name in [name for name in state if name.endswith("_extra_state")]:
-            state[name] = _borrow.clone_all(state[name])
-        state._metadata = getattr(self._state, "_metadata", None)
-        return state  # type: ignore[no-any-return]
-
-
-class FileWeights:
-    """A state dict in a file, whose tensors can be read straight into others."""
-
-    def __init__(self, root: _core.Node, verify: bool) -> None:
-        self._root, self._verify = root, verify
-        self._nodes = {key.scalar: node for key, node in root.pairs}
-        self._tensors = {name: info for name, node in self._nodes.items() if (info := node.tensor)}
-        self.shapes = dict.fromkeys(self._nodes) | {n: t.shape for n, t in self._tensors.items()}
-        self.devices = {n: _devices.choose(t.device, None) for n, t in self._tensors.items()}
-
-    def can_stream(self, name: str, target: Tensor) -> bool:
-        info = self._tensors.get(name)
-        if info is None or not info.has_storage or info.dtype.startswith("q"):
-            return False
-        return info.layout == "strided" and info.shape == target.shape
-
-    def stream(self, targets: dict[str, Tensor], *, check_only: bool = False) -> None:
-        if check_only and not self._verify:
-            return
-        requests = []
-        for name, target in targets.items():
-            dtype = dtype_named(self._tensors[name].dtype)
-            destination = None if check_only else _devices.destination(target, dtype)
-            requests.append((self._nodes[name], target.stride(), destination))
-        _core.read_into(requests)
-
-    def fetch(self, names: Iterable[str]) -> OrderedDict[str, Any]:
-        values = _core.plain_values(self._root, {name: self._nodes[name] for name in names})
-        state: OrderedDict[str, Any] = materialize(values, Policy(), None)
-        return state
 
 
 def fill_module(module: nn.Module, saved: FileWeights | LoadedWeights, strict: bool) -> LoadedKeys:
@@ -93,7 +36,7 @@ def fill_module(module: nn.Module, saved: FileWeights | LoadedWeights, strict: b
     match = _core.match_weights(
         [(name, shape, 0) for name, shape in saved.shapes.items()],
         [
-            (name, _shape(v, name), id(v) if isinstance(v, Tensor) else 0)
+            (name, shape_of(v, name), id(v) if isinstance(v, Tensor) else 0)
             for name, v in targets.items()
         ],
     )
@@ -112,7 +55,7 @@ def fill_module(module: nn.Module, saved: FileWeights | LoadedWeights, strict: b
     sources = {id(targets[name]): saved_names[name] for name in targets if name in saved_names}
     placements = _meta_placements(module, {key: saved.devices.get(n) for key, n in sources.items()})
 
-    # Tied names are read once. The last wins, as in torch.
+    # Tied names are read once.
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     hooked = {id(value) for name, value in targets.items() if name.startswith(transformers)}
     streamed = {
@@ -128,8 +71,8 @@ def fill_module(module: nn.Module, saved: FileWeights | LoadedWeights, strict: b
         for name, value in targets.items()
         if name in saved_names or (isinstance(value, Tensor) and id(value) in sources)
     } | {name: saved_names[name] for name in unexpected if name.startswith(judges)}
-    fetched = saved.fetch({source for source in keys.values() if source is not None})
-    saved.stream({source: targets[name] for source, name in streamed.items()}, check_only=True)
+    fetched = saved.fetch({source for source in keys.values() if source is not None}, targets)
+    _check_values(saved, saved_names, targets, streamed, transformers)
 
     undo = _backup(module, targets, placements) if doubts else None
     if placements:
@@ -139,7 +82,9 @@ def fill_module(module: nn.Module, saved: FileWeights | LoadedWeights, strict: b
         (name, targets[name] if source is None else fetched[source])
         for name, source in keys.items()
     )
-    state._metadata = _translate_metadata(getattr(fetched, "_metadata", None) or {}, saved_names)
+    state._metadata = _translate_metadata(
+        _versions(getattr(fetched, "_metadata", None)), saved_names
+    )
     try:
         saved.stream({source: targets[name] for source, name in streamed.items()})
         result = module.load_state_dict(state, strict=False) or LoadedKeys([], [])
@@ -167,10 +112,27 @@ def _require_real(targets: dict[str, Any]) -> None:
         raise MismatchError("the module has fake tensors, which have no memory to load into")
 
 
-def _shape(value: object, name: str = "") -> tuple[int, ...] | None:
-    if not isinstance(value, Tensor) or is_lazy(value) or value.is_nested:
-        return None
-    return None if name.endswith("_extra_state") else tuple(value.shape)
+def _check_values(
+    saved: FileWeights | LoadedWeights,
+    saved_names: dict[str, str],
+    targets: dict[str, Any],
+    streamed: Container[str],
+    transformers: tuple[str, ...],
+) -> None:
+    """Have the core check ties, ranges and quantized codes, and the checksums of what is streamed."""
+    nodes, ties, copies = saved.tensors(), Ties(), []
+    for name, source in saved_names.items():
+        if (node := nodes.get(source)) is None or (info := node.tensor) is None:
+            continue
+        target = targets.get(name)
+        tie = ties.number(target) if isinstance(target, Tensor) else 0
+        # What a module converts by itself, it takes as it is.
+        if isinstance(target, Tensor) and not name.startswith(transformers):
+            dtype: str | None = dtype_name(target.dtype)
+        else:
+            dtype = info.dtype if name in targets or name.startswith(transformers) else None
+        copies.append((source, node, dtype, tie, saved.verify and source in streamed))
+    _core.check_assignments(copies)
 
 
 def _own_loaders(module: nn.Module) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -241,7 +203,7 @@ def _backup(
 ) -> Callable[[], None]:
     """A function that puts the module's state back as it is now."""
     extra = _borrow.clone_all({n: v for n, v in targets.items() if n.endswith("_extra_state")})
-    tensors = [v for n, v in targets.items() if _shape(v, n) is not None and not v.is_meta]
+    tensors = [v for n, v in targets.items() if shape_of(v, n) is not None and not v.is_meta]
     copies = [tensor.detach().clone() for tensor in tensors]
 
     @torch.no_grad()
@@ -254,6 +216,15 @@ def _backup(
             module.get_submodule(name.rpartition(".")[0]).set_extra_state(state)
 
     return undo
+
+
+def _versions(metadata: Any) -> dict[str, dict[str, Any]]:
+    """Each submodule's entry. One field would have torch adopt the saved tensors, and not copy them."""
+    return {
+        path: {name: value for name, value in entry.items() if name != "assign_to_params_buffers"}
+        for path, entry in (metadata.items() if isinstance(metadata, dict) else ())
+        if isinstance(entry, dict)
+    }
 
 
 def _translate_metadata(metadata: Mapping[str, Any], saved_names: dict[str, str]) -> dict[str, Any]:

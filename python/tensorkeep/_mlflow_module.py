@@ -6,8 +6,9 @@ import inspect
 import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
@@ -15,7 +16,7 @@ from tensorkeep import _api, _core, _devices, _files, _reduce
 from tensorkeep._build import materialize
 from tensorkeep._errors import CorruptError, MismatchError, UnsavableError, UntrustedError
 from tensorkeep._mlflow_code import LoggedCode
-from tensorkeep._names import MISSING, dotted_name, inherits, is_class
+from tensorkeep._names import MISSING, dotted_name, inherits, is_class, is_instance
 from tensorkeep._resolver import Refusal, Resolver
 from tensorkeep._trust import Policy
 
@@ -97,9 +98,13 @@ class Rebuilder:
                 raise CorruptError("it holds neither a module nor its constructor's arguments")
             if "module" in parts:
                 return self._checked(parts["module"])
+            if type(parts["init_kwargs"]) is not dict or not _is_table_of_places(
+                parts.get("places")
+            ):
+                raise CorruptError("its constructor's arguments are malformed")
             module = self._constructor(class_name)(**parts["init_kwargs"])
         self._place(module, parts["places"])
-        _api.load_into(module, folder / WEIGHTS)
+        _api.load_into(module, folder / WEIGHTS, trusted=self._trusted)
         return module
 
     def _materialize(
@@ -109,7 +114,7 @@ class Rebuilder:
             self._rename[class_name] = self._cls
         if code := self._importable:
             names = Resolver((), self._rename)
-            instances, references, _ = _core.audit(root)
+            instances, references, *_ = _core.audit(root)
             named = {n.name: n.module for n in instances + references if n.name and n.module}
             if class_name and class_module:
                 named[class_name] = class_module
@@ -139,11 +144,11 @@ class Rebuilder:
             raise MismatchError(f"{_core.printable(name)} is not a subclass of nn.Module")
         return cls
 
-    def _checked(self, module: object) -> nn.Module:
+    def _checked(self, module: Any) -> nn.Module:
         cls = self._cls or nn.Module
-        if not isinstance(module, cls):
+        if not is_instance(module, cls):
             raise MismatchError(f"it holds a {dotted_name(type(module))}, not a {dotted_name(cls)}")
-        return module
+        return cast("nn.Module", module)
 
     def _place(self, module: nn.Module, saved: dict[str, tuple[str, Any]]) -> None:
         places = {
@@ -156,3 +161,10 @@ class Rebuilder:
 
 def _named_tensors(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
     return itertools.chain(module.named_parameters(), module.named_buffers())
+
+
+def _is_table_of_places(value: Any) -> bool:
+    return type(value) is dict and all(
+        type(place) is tuple and tuple(map(type, place)) == (str, torch.dtype)
+        for place in value.values()
+    )

@@ -15,6 +15,11 @@ def is_class(value: object) -> TypeGuard[type[Any]]:
     return issubclass(type(value), type)
 
 
+def is_instance(value: object, cls: type[Any]) -> bool:
+    """isinstance(), without asking the value for its `__class__`."""
+    return issubclass(type(value), cls)
+
+
 def dotted_name(value: Any) -> str:
     return f"{value.__module__}.{value.__qualname__}"
 

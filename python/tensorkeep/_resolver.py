@@ -54,14 +54,17 @@ class Resolver:
         target = self._rename.get(name, "")
         return look_up(self.current_name(name)) if isinstance(target, str) else target
 
+    def is_trusted(self, name: str) -> bool:
+        if name in self._trusted or self.current_name(name) in self._trusted:
+            return True
+        found = self.find(name)
+        return found is not MISSING and any(found is value for value in self._trusted.values())
+
     def trusted(self, name: str) -> Any:
         """What `name` stands for if the caller trusts it, importing it if need be, or MISSING."""
-        if not self._trusted:
+        if not self._trusted or not self.is_trusted(name):
             return MISSING
         found, current = self.find(name), self.current_name(name)
-        if name not in self._trusted and current not in self._trusted:
-            is_trusted = any(found is value for value in self._trusted.values())
-            return found if is_trusted else MISSING
         given = self._trusted.get(current, MISSING)
         if given is not MISSING or found is not MISSING:
             return found if given is MISSING else given

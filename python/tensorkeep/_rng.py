@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 
+from tensorkeep import _core
+from tensorkeep._errors import CorruptError
+from tensorkeep._recipe import expect, expect_plain
+
 
 def rank() -> int:
     distributed = torch.distributed
@@ -34,6 +38,25 @@ def capture() -> dict[str, Any]:
     return state
 
 
+def check(state: Any) -> None:
+    """Raise CorruptError unless `restore` can take all of `state`. It changes no global generator."""
+    try:
+        expect(expect_plain(expect(state, dict), torch.Tensor)["rank"], int)
+        version, words, gauss = state["python"]
+        random.Random().setstate((version, tuple(words.tolist()), gauss))
+        torch.Generator().set_state(state["torch"].cpu())
+        for engine in state.get("cuda", []):
+            expect(engine, torch.Tensor)
+        if "numpy" in state:
+            key, position, _, _ = state["numpy"]
+            if expect(key, torch.Tensor).shape != (624,) or not 0 <= expect(position, int) <= 624:
+                raise ValueError("the position of NumPy's generator is outside its state")
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise CorruptError(
+            f"the checkpoint's random state is malformed ({_core.printable(str(error))}). Pass rng=False"
+        ) from error
+
+
 def restore(state: dict[str, Any]) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
@@ -44,6 +67,4 @@ def restore(state: dict[str, Any]) -> None:
         import numpy.random
 
         key, position, has_gauss, gauss = state["numpy"]
-        if not 0 <= position <= len(key):
-            raise ValueError("the saved position of NumPy's generator is outside its state")
         numpy.random.set_state(("MT19937", key.tolist(), position, has_gauss, gauss))

@@ -26,6 +26,7 @@ Unknown: TypeAlias = Literal["raise", "keep"]
 
 _GETATTR, _PARTIAL = "builtins.getattr", "functools.partial"
 _TRUST_IT = "Pass it in trusted= if you trust its code with this file's data"
+_NOT_DATA = f"stands where data belongs, and would be used as if it were. {_TRUST_IT}"
 _RUNS_CODE = "Trusting it means running the file's code"
 
 
@@ -54,6 +55,7 @@ class Policy:
         self._trusted: set[int] = set()
         self._classes: dict[int, type[Any]] = {}
         self._hashed: set[int] = set()
+        self._used_as_data: set[int] = set()
         self._methods: dict[type[Any], set[str]] = {}
 
     def expect(self, root: Node, cls: type[Any]) -> None:
@@ -69,10 +71,19 @@ class Policy:
         is_record = is_class(cls) and _kind(cls, name) in ("dataclass", "namedtuple")
         return cls if is_record and not self._weights_only and not _objection(cls) else None
 
+    def beyond_data(self, node: Node) -> set[str]:
+        """The names in the value that are neither data nor trusted."""
+        return {
+            name
+            for name in _core.names_under(node)
+            if not _data.recipe(name)
+            and _data.constant(name) is MISSING
+            and not self._names.is_trusted(name)
+        }
+
     def audit(self, root: Node) -> Plan:
         """Rule on every name and object. Raises one UntrustedError for all that are refused."""
-        instances, references, hashed = _core.audit(root)
-        self._hashed = {node.id for node in hashed}
+        instances, references, self._hashed, self._used_as_data = _core.audit(root)
         plan = Plan({}, {})
         advice: dict[str, str] = {}
         # Methods, partials and calls of objects go by the rulings on what they are made from.
@@ -88,7 +99,7 @@ class Policy:
                 if refusal.name is not None:
                     advice.setdefault(refusal.name, refusal.advice)
         if self._refused and not self._keep:
-            raise _untrusted(advice)
+            raise _untrusted(advice, "tk.load_state_dict and tk.open read its weights")
         self._keep_refused(plan, references, instances)
         return plan
 
@@ -100,13 +111,15 @@ class Policy:
         if (value := self._names.trusted(name)) is not MISSING:
             self._trusted.add(node.id)
             return value
-        self._require_more_than_data(name)
+        self._require_more_than_data(node)
         if name in FUNCTIONS and (value := look_up(FUNCTIONS[name])) is not MISSING:
             return value
         owner, _, member = name.rpartition(".")
         if is_class(cls := self._names.find(owner)) and issubclass(cls, enum.Enum):
             value = cls._member_map_.get(member, MISSING)
-        return self._class(node) if value is MISSING else value
+        value = self._class(node) if value is MISSING else value
+        self._check_hash(node, type(value), name)
+        return value
 
     def _recipe(self, node: Node) -> Recipe:
         if node.kind == "tensor":
@@ -130,7 +143,7 @@ class Policy:
             return _instances.trusted_recipe(node, callee)
         if setter is None and (recipe := _data.recipe(node.name)):
             return recipe
-        self._require_more_than_data(node.name)
+        self._require_more_than_data(node)
         if node.name == _GETATTR:
             return self._method_recipe(node)
         if node.name == _PARTIAL:
@@ -139,9 +152,11 @@ class Policy:
             return _instances.KERNEL_LAYER
         return self._instance_recipe(node, self._class(node))
 
-    def _require_more_than_data(self, name: str) -> None:
+    def _require_more_than_data(self, node: Node) -> None:
         if self._weights_only:
-            raise Refusal(name, "is not data, and weights_only=True allows nothing else")
+            raise Refusal(node.name, "is not data, and weights_only=True allows nothing else")
+        if node.id in self._used_as_data:
+            raise Refusal(node.name, _NOT_DATA)
 
     def _class(self, node: Node) -> type[Any]:
         """The node's class, if it is imported and of a kind that can be made without its code."""
@@ -176,7 +191,7 @@ class Policy:
         cls = self._names.trusted(name)
         trusted = cls is not MISSING
         if not trusted and node.name:
-            self._require_more_than_data(name)
+            self._require_more_than_data(node)
             cls = self._class(node)
         if node.name and not (is_class(cls) and inherits(cls, "torch.Tensor")):
             raise Refusal(name, "is the class of a tensor in the file, but is not a Tensor now")
@@ -186,16 +201,19 @@ class Policy:
             self._check_use(node, cls if node.name else look_up(name), name)
         return _instances.tensor_recipe(cls if node.name else None, trusted)
 
-    def _check_use(self, node: Node, cls: type[Any], name: str) -> None:
-        """Refuse an instance that would be hashed by its own code, or that hides its methods."""
+    def _check_hash(self, node: Node, cls: type[Any], name: str) -> None:
         for method in ("__hash__", "__eq__") if node.id in self._hashed else ():
             if owners(cls, method)[0].__module__ not in ("builtins", "enum", "torch", "torch._C"):
                 raise Refusal(name, f"is a key, and has its own {method}. {_TRUST_IT}")
+
+    def _check_use(self, node: Node, cls: type[Any], name: str) -> None:
+        """Refuse an instance that would be hashed by its own code, or that hides its methods."""
+        self._check_hash(node, cls, name)
         if cls not in self._methods:
             self._methods[cls] = _method_names(cls)
         states = [node.state, *node.state.items] if node.state else []
         for key, value in (pair for state in states for pair in state.pairs):
-            if key.scalar in self._methods[cls] and value.name != _GETATTR:
+            if key.scalar in self._methods[cls] and not _may_stand_for(key.scalar, value):
                 raise Refusal(
                     name, f"has an attribute that hides its method {key.scalar}. {_TRUST_IT}"
                 )
@@ -276,6 +294,9 @@ def _objection(cls: type[Any]) -> str | None:
     """Why an instance cannot be made, and later dropped, without running code of its class."""
     if owners(cls, "__del__"):
         return "has a __del__"
+    # torch asks each new tensor for its __torch_dispatch__.
+    if inherits(cls, "torch.Tensor") and owners(cls, "__getattribute__")[0] is not object:
+        return "is a tensor with a __getattribute__ of its own"
     for owner in owners(cls, "__setstate__"):
         is_torch = owner.__module__.startswith("torch.nn.modules.") or owner.__module__ == "torch"
         if (
@@ -292,6 +313,20 @@ def _method_names(cls: type[Any]) -> set[str]:
     attributes = {name: value for base in cls.__mro__[::-1] for name, value in vars(base).items()}
     methods = {name for name, value in attributes.items() if inspect.isroutine(value)}
     return methods if fields is MISSING else methods - fields.keys()
+
+
+def _may_stand_for(method: str, value: Node) -> bool:
+    """Whether `value` is a bound method of the same family, or one that needs trust anyway."""
+    if (
+        value.name != _GETATTR
+        or len(value.items) != 2
+        or type(other := value.items[1].scalar) is not str
+    ):
+        return False
+    is_same_family = other == method or (
+        other.startswith("forward") and method.startswith("forward")
+    )
+    return is_same_family or not METHODS.fullmatch(other)
 
 
 def _is_data(nodes: list[Node]) -> bool:
@@ -312,12 +347,17 @@ def _ingredients(node: Node) -> list[Node]:
     return [*node.items, *(node.state.items if node.state else [])]
 
 
-def _untrusted(advice: dict[str, str]) -> UntrustedError:
+def require_data(names: Iterable[str]) -> None:
+    """Raise UntrustedError if there are any `names`, which `Policy.beyond_data` gave."""
+    if advice := dict.fromkeys(names, _NOT_DATA):
+        raise _untrusted(advice, "tk.open reads its tensors")
+
+
+def _untrusted(advice: dict[str, str], way_out: str) -> UntrustedError:
     lines = "".join(
         f"\n  {_core.printable(f'{name} {why}')}." for name, why in sorted(advice.items())
     )
     return UntrustedError(
-        f"it needs classes or functions that are not trusted:{lines}\n"
-        "tk.load_state_dict and tk.open read its weights without any of them.",
+        f"it needs classes or functions that are not trusted:{lines}\n{way_out} without any of them.",
         advice,
     )

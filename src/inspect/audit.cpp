@@ -1,5 +1,7 @@
 #include "inspect/audit.hpp"
 
+#include <set>
+
 #include "value/build_cost.hpp"
 #include "value/walk.hpp"
 
@@ -18,6 +20,11 @@ class Auditor {
     for (Node* node : reachable(roots)) {
       note_edges(*node);
       note_keys(*node);
+      note_data(*node);
+    }
+    for (Node* node : reachable(data_)) {
+      if (node->is<Object>() || node->is<Name>() || node->is<Tensor>())
+        result_.used_as_data.push_back(node);
     }
     return std::move(result_);
   }
@@ -42,6 +49,15 @@ class Auditor {
     });
   }
 
+  void note_data(const Node& node) {
+    if (const auto* tensor = node.as<Tensor>()) {
+      for (const auto& [name, part] : tensor->parts) data_.push_back(part);
+    } else if (const auto* dict = node.as<Dict>(); dict && dict->attributes) {
+      if (Node* versions = dict->attributes->as<Dict>()->find("_metadata"))
+        data_.push_back(versions);
+    }
+  }
+
   void note_keys(const Node& node) {
     if (const auto* set = node.as<Set>()) {
       for (Node* member : set->items) note_key(*member);
@@ -59,7 +75,7 @@ class Auditor {
       pending.pop_back();
       if (!in_keys_.insert(*node)) continue;
       const auto* object = node->as<Object>();
-      if (object || node->is<Tensor>()) result_.hashed.push_back(node);
+      if (object || node->is<Tensor>() || node->is<Name>()) result_.hashed.push_back(node);
       if (object) pending.push_back(object->args);
       if (node->is<Tuple>() || node->is<Set>()) {
         for_each_edge(*node, [&](Node* member) { pending.push_back(member); });
@@ -68,6 +84,7 @@ class Auditor {
   }
 
   Audit result_;
+  Items data_;
   NodeSet referenced_;
   NodeSet in_keys_;
 };
@@ -75,5 +92,13 @@ class Auditor {
 }  // namespace
 
 Audit audit(Graph& graph) { return Auditor().run(graph); }
+
+std::vector<std::string> names_under(Node& root) {
+  std::set<std::string> names;
+  for (const Node* node : reachable({&root})) {
+    if (const auto* name = node->as<Name>()) names.insert(name->dotted());
+  }
+  return {names.begin(), names.end()};
+}
 
 }  // namespace tensorkeep

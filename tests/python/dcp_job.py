@@ -105,3 +105,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     {"save": save, "die": die, "resume": resume}[action](checkpoint, reference, json.loads(options))
     dist.destroy_process_group()
+    # Gloo's threads may still hold a tensor, and abort if they free it while Python shuts down.
+    os._exit(0)
