@@ -47,17 +47,6 @@ std::string report_on(const File& file, const Options& options) {
          (options.sizes ? headline(file, outline) + "\n" : render_totals(file, outline, style));
 }
 
-std::vector<Damage> damage_in_store(const StoreLocator& located) {
-  const Store store(located.folder);
-  std::uint64_t bytes = 0;
-  for (const StepInfo& step : store.log()) bytes += step.stored_bytes;
-  const ProgressBar progress(bytes);
-  std::vector<Damage> damage;
-  for (const auto& [step, cause] : store.verify(located.step))
-    damage.push_back({{fmt::format("step {}", step)}, cause});
-  return damage;
-}
-
 std::vector<fs::path> write_output(File& file, const Options& options) {
   fs::path path = options.other_path;
   const bool is_folder = fs::is_directory(path) || !path.has_filename() ||
@@ -88,39 +77,6 @@ int show(const Options& options) {
   const std::string report = about(options.path, [&] { return report_on(file, options); });
   options.html && !options.html->empty() ? write_whole_file(*options.html, report) : print(report);
   return kFine;
-}
-
-int verify(const Options& options) {
-  std::vector<Damage> damage;
-  bool has_checksums = true;
-  try {
-    if (const auto located = locate_store(options.path)) {
-      damage = damage_in_store(*located);
-    } else {
-      const File file = open(options.path);
-      has_checksums = file.has_checksums;
-      const ProgressBar progress(file.size);
-      damage = about(options.path, [&] { return find_damage(file); });
-    }
-  } catch (const CorruptError& error) {
-    damage.push_back({{}, error.what()});
-  }
-  const Style style = output_style();
-  if (options.json) {
-    print(verify_json(has_checksums, damage));
-  } else if (damage.empty()) {
-    print(fmt::format(
-        "{}: {}\n", printable(options.path),
-        has_checksums ? style.green("intact")
-                      : "no checksums, so its layout is sound but its data cannot be verified"));
-  }
-  for (const Damage& one : options.json ? std::vector<Damage>() : damage) {
-    std::vector<std::string> names;
-    for (const std::string& name : one.names) names.push_back(in_quotes(name));
-    print(fmt::format("{} {}{}{}\n", style.red("damaged:"), fmt::join(names, ", "),
-                      names.empty() ? "" : ": ", one.cause));
-  }
-  return damage.empty() ? kFine : kDiffersOrDamaged;
 }
 
 int diff(const Options& options) {

@@ -89,10 +89,22 @@ std::string show_json(const File& file, const Outline& outline,
   return finish(out);
 }
 
-std::string verify_json(bool has_checksums, const std::vector<Damage>& damage) {
-  Json rows = Json::array();
-  for (const Damage& one : damage) rows.push_back({{"names", one.names}, {"cause", one.cause}});
-  return finish({{"damaged", !damage.empty()}, {"checksums", has_checksums}, {"damage", rows}});
+std::string verify_json(const std::vector<Verdict>& verdicts, bool lists_files) {
+  Json damage = Json::array();
+  Json files = Json::array();
+  bool has_checksums = true;
+  for (const Verdict& verdict : verdicts) {
+    for (const Damage& one : verdict.damage) {
+      damage.push_back({{"names", one.names}, {"cause", one.cause}});
+      if (lists_files) damage.back()["file"] = verdict.path.string();
+    }
+    files.push_back({{"file", verdict.path.string()}, {"status", name_of(verdict.status())}});
+    if (!verdict.obstacle.empty()) files.back()["cause"] = verdict.obstacle;
+    has_checksums &= verdict.has_checksums && verdict.obstacle.empty();
+  }
+  Json out{{"damaged", !damage.empty()}, {"checksums", has_checksums}, {"damage", damage}};
+  if (lists_files) out["files"] = files;
+  return finish(out);
 }
 
 std::string diff_json(const std::vector<Difference>& differences) {

@@ -3,11 +3,11 @@
 #include <string>
 #include <vector>
 
+#include "api/verify_path.hpp"
 #include "inspect/convert.hpp"
 #include "inspect/diff.hpp"
 #include "inspect/outline.hpp"
 #include "inspect/statistics.hpp"
-#include "inspect/verify.hpp"
 #include "tensorkeep/file.hpp"
 #include "tensorkeep/store.hpp"
 
@@ -18,7 +18,7 @@ namespace tensorkeep::cli {
 std::string show_json(const File& file, const Outline& outline,
                       const std::vector<Statistics>* statistics);
 
-std::string verify_json(bool has_checksums, const std::vector<Damage>& damage);
+std::string verify_json(const std::vector<Verdict>& verdicts, bool lists_files);
 std::string diff_json(const std::vector<Difference>& differences);
 std::string log_json(const std::vector<StepInfo>& steps);
 std::string prune_json(const PruneReport& report);

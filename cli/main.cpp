@@ -92,8 +92,8 @@ class Parser {
   }
 
   void add_verify() {
-    add("verify", "Check a checkpoint against its checksums, and name what is damaged", verify,
-        "  tensorkeep verify model.pt")
+    add("verify", "Check a checkpoint, or all in a folder, and name what is damaged", verify,
+        "  tensorkeep verify model.pt\n  tensorkeep verify checkpoint-500/")
         .add_option("FILE", options_.path, kInput)
         ->required();
   }

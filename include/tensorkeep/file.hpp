@@ -44,7 +44,8 @@ struct File {
   std::uint64_t size = 0;
   Metadata metadata{};
   std::size_t shards = 0;  ///< How many files it is made of, or 0 if it is just one.
-  /// Parts that have checksums, but that the value does not need.
+  /// Parts that the value does not need, but that can be verified. One with no name and no bytes
+  /// stands for the file's headers and padding.
   std::vector<NamedStorage> unused{};
 
   Node& root() const { return *graph.root(); }

@@ -140,8 +140,8 @@ def load_state_dict(
     """The weights in a state dict, checkpoint or whole-module file. No class is needed.
 
     Every tensor in the file is either in the result or recognisably something else, such as an
-    optimizer's state. Otherwise the error lists the keys to choose from, and `key` takes all that is
-    under one. The result holds tensors and data alone, and whatever is `trusted`, as in `load`.
+    optimizer's state. Otherwise the error lists the keys to choose from, and `key` takes all that
+    is under one. The result holds tensors and data alone, and whatever is `trusted`, as in `load`.
     """
     policy = Policy(trusted)
     with _files.parsed(f, verify, storage_options) as (root, _):
@@ -163,8 +163,8 @@ def load_into(
 ) -> LoadedKeys:
     """Read the file's weights straight into `module`'s own memory.
 
-    Names, shapes, ties, ranges and checksums are checked before the module changes. Wrappers such as
-    DataParallel's "module." are seen through, and a module on the meta device gets real memory.
+    Names, shapes, ties, ranges and checksums are checked before the module changes. Wrappers such
+    as DataParallel's "module." are seen through, and a module on the meta device gets real memory.
     The module is handed only data, the classes that its own state dict has, and what is `trusted`.
     Returns the missing and unexpected keys, which are errors unless `strict` is False.
     """

@@ -119,7 +119,7 @@ def _check_values(
     streamed: Container[str],
     transformers: tuple[str, ...],
 ) -> None:
-    """Have the core check ties, ranges and quantized codes, and the checksums of what is streamed."""
+    """Check ties, ranges and quantized codes, and the checksums of what is streamed."""
     nodes, ties, copies = saved.tensors(), Ties(), []
     for name, source in saved_names.items():
         if (node := nodes.get(source)) is None or (info := node.tensor) is None:
@@ -219,7 +219,7 @@ def _backup(
 
 
 def _versions(metadata: Any) -> dict[str, dict[str, Any]]:
-    """Each submodule's entry. One field would have torch adopt the saved tensors, and not copy them."""
+    """Each submodule's entry, without the field that makes torch adopt the saved tensors."""
     return {
         path: {name: value for name, value in entry.items() if name != "assign_to_params_buffers"}
         for path, entry in (metadata.items() if isinstance(metadata, dict) else ())

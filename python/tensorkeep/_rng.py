@@ -39,7 +39,7 @@ def capture() -> dict[str, Any]:
 
 
 def check(state: Any) -> None:
-    """Raise CorruptError unless `restore` can take all of `state`. It changes no global generator."""
+    """Raise CorruptError unless `restore` can take all of `state`. It changes nothing."""
     try:
         expect(expect_plain(expect(state, dict), torch.Tensor)["rank"], int)
         version, words, gauss = state["python"]
@@ -52,8 +52,9 @@ def check(state: Any) -> None:
             if expect(key, torch.Tensor).shape != (624,) or not 0 <= expect(position, int) <= 624:
                 raise ValueError("the position of NumPy's generator is outside its state")
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        cause = _core.printable(str(error))
         raise CorruptError(
-            f"the checkpoint's random state is malformed ({_core.printable(str(error))}). Pass rng=False"
+            f"the checkpoint's random state is malformed ({cause}). Pass rng=False"
         ) from error
 
 

@@ -358,6 +358,7 @@ def _untrusted(advice: dict[str, str], way_out: str) -> UntrustedError:
         f"\n  {_core.printable(f'{name} {why}')}." for name, why in sorted(advice.items())
     )
     return UntrustedError(
-        f"it needs classes or functions that are not trusted:{lines}\n{way_out} without any of them.",
+        f"it needs classes or functions that are not trusted:{lines}\n"
+        f"{way_out} without any of them.",
         advice,
     )

@@ -100,7 +100,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class Ties:
-    """Numbers the tensors that are about to be filled. Those over the same memory get one number."""
+    """Numbers the tensors that are about to be filled. Those over one memory get one number."""
 
     def __init__(self) -> None:
         self._numbers: dict[object, int] = {}

@@ -46,6 +46,11 @@ std::string write_shard(const Directory& folder, int rank, Graph& graph, std::ve
 /// Whether we or the stock writer would give a shard this name.
 bool is_shard_name(const std::string& name);
 
+/// Whether it is the name of a shard or of the catalog.
+inline bool is_own_file(const std::string& name) {
+  return name == kCatalogName || is_shard_name(name);
+}
+
 /// The shards that are in a folder, whether or not it has a catalog.
 std::vector<std::string> list_shards(const Directory& folder);
 

@@ -127,14 +127,16 @@ Node* merge_tensor(Graph& graph, const Item& item, DType dtype, std::span<Node* 
 
 // The default planner saves a value with torch.save, but another may write any bytes. Either end of
 // a zip identifies it, so that damage to one is reported.
-Node* parse_value(Graph& graph, Node& saved, bool verify) {
+Node* parse_value(File& whole, Node& saved, bool verify) {
   std::string& bytes = saved.as<Bytes>()->data;
   const bool is_zip = bytes.size() >= zip::kEndBytes &&
                       (bytes.starts_with(zip::kLocalSignature) ||
                        bytes.compare(bytes.size() - zip::kEndBytes, zip::kEndSignature.size(),
                                      zip::kEndSignature) == 0);
   if (!is_zip) return &saved;
-  return Copier(graph).copy(read_file(storage_source(own(std::move(bytes))), verify).root());
+  File value = read_whole_file(storage_source(own(std::move(bytes))), verify);
+  std::ranges::move(value.unused, std::back_inserter(whole.unused));
+  return Copier(whole.graph).copy(value.root());
 }
 
 /// Undoes DCP's flattening.
@@ -207,7 +209,7 @@ File read_merged(const Directory& folder, bool verify) {
                  [&] {
                    nester.put(item.path, item.dtype
                                              ? merge_tensor(file.graph, item, *item.dtype, chunks)
-                                             : parse_value(file.graph, *chunks.front(), verify));
+                                             : parse_value(file, *chunks.front(), verify));
                  });
   }
   file.graph.set_root(nester.root());

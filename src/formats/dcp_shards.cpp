@@ -73,7 +73,7 @@ struct Holder {
 };
 
 Holder open_ours(const SourcePtr& shard, bool verify) {
-  Holder holder{read_file(shard, verify)};
+  Holder holder{read_whole_file(shard, verify)};
   const auto* dict = holder.file.root().as<Dict>();
   if (!dict) throw CorruptError("it is not a shard");
   for (const auto& [key, value] : dict->pairs) {
@@ -95,7 +95,7 @@ Holder open_stock(const SourcePtr& shard, const ChunkOf& wanted, bool verify) {
       throw FormatError(
           "it is damaged, or was written with a serialization_format other than torch's");
     }
-    return {read_file(source, verify)};
+    return {read_whole_file(source, verify)};
   }
   File file{.has_checksums = true};
   file.graph.set_root(file.graph.add(bytes_tensor(bytes)));

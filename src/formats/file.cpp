@@ -12,8 +12,11 @@
 #include "formats/safetensors_header.hpp"
 #include "formats/sharded.hpp"
 #include "formats/torch_files.hpp"
+#include "formats/zip_end.hpp"
 #include "formats/zip_layout.hpp"
 #include "tensorkeep/error.hpp"
+#include "value/text.hpp"
+#include "value/views.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -45,6 +48,15 @@ constexpr auto kLookalikes = std::to_array<Lookalike>({
 
 std::string head_of(const Source& source) {
   return source.read_string(0, std::min<std::uint64_t>(source.size(), 512));
+}
+
+bool starts_as_zip(std::string_view head) {
+  return !head.empty() && zip::kLocalSignature.starts_with(head.substr(0, 4));
+}
+
+bool declares_protocol(std::string_view head) {
+  return head.starts_with(static_cast<char>(Op::Proto)) &&
+         (head.size() == 1 || (head[1] >= 2 && head[1] <= kHighestPickleProtocol));
 }
 
 std::optional<std::string_view> explain_lookalike(std::string_view head) {
@@ -80,13 +92,8 @@ File read_file(const SourcePtr& source, bool verify) {
   const std::string head = head_of(*source);
   // First, because its length field can spell the start of any other format.
   if (safetensors::is_start(head)) return read_safetensors(source, verify);
-  if (!head.empty() && zip::kLocalSignature.starts_with(head.substr(0, 4))) {
-    return read_torch_zip(source, verify);
-  }
-  const bool declares_protocol =
-      head.starts_with(static_cast<char>(Op::Proto)) &&
-      (head.size() == 1 || (head[1] >= 2 && head[1] <= kHighestPickleProtocol));
-  if (declares_protocol || has_legacy_magic(*source)) return read_pickle_stream(source);
+  if (starts_as_zip(head)) return read_torch_zip(source, verify);
+  if (declares_protocol(head) || has_legacy_magic(*source)) return read_pickle_stream(source);
   if (const auto explanation = explain_lookalike(head))
     throw FormatError(std::string(*explanation));
 
@@ -102,17 +109,49 @@ File read_file(const SourcePtr& source, bool verify) {
   }
 }
 
+bool starts_as_save(const Source& source) {
+  const std::string head = head_of(source);
+  return safetensors::is_start(head) || starts_as_zip(head) || declares_protocol(head) ||
+         has_legacy_magic(source);
+}
+
+bool is_torch_file_or_safetensors(const Source& source) {
+  const std::string head = head_of(source);
+  // torch writes data.pkl first, and TorchScript its data/ folder.
+  const bool is_torch_zip = starts_as_zip(head) && (head.find("/data.pkl") != std::string::npos ||
+                                                    head.find("/data/0") != std::string::npos);
+  return is_torch_zip || safetensors::is_start(head) || has_legacy_magic(source);
+}
+
+bool is_index(const Source& source) { return is_index_start(head_of(source)); }
+
+NamedStorage stray_bytes(std::uint64_t count, std::string_view where) {
+  const std::string cause =
+      fmt::format("it has {} {} that no save wrote", count_of(count, "byte"), where);
+  return {"", deferred_check([cause] { throw CorruptError(cause); })};
+}
+
+File read_whole_file(const SourcePtr& source, bool verify) {
+  File file = read_file(source, verify);
+  if (file.size == source->size()) return file;
+  const SourcePtr rest = skip_bytes(source, file.size);
+  if (starts_as_save(*rest) || zip::ends_as_zip(*rest)) {
+    throw FormatError(
+        "it holds several saves, one after another. Open it, and call tk.load on the open file "
+        "once for each");
+  }
+  file.unused.push_back(stray_bytes(rest->size(), "at its end"));
+  return file;
+}
+
 File read_file_in(const Directory& folder, const SourcePtr& source, bool verify) {
-  return is_index_start(head_of(*source)) ? read_sharded(*source, folder, verify)
-                                          : read_file(source, verify);
+  return is_index(*source) ? read_sharded(*source, folder, verify)
+                           : read_whole_file(source, verify);
 }
 
 File read_folder(const Directory& folder, bool verify) {
   const std::vector<std::string> names = folder.list();
-  if (std::ranges::count(names, dcp::kCatalogName) > 0 ||
-      std::ranges::any_of(names, dcp::is_shard_name)) {
-    return dcp::read_merged(folder, verify);
-  }
+  if (std::ranges::any_of(names, dcp::is_own_file)) return dcp::read_merged(folder, verify);
   const std::optional<std::string> name = find_model_file(names);
   if (!name)
     throw PathError("it is a folder, with no model, index of shards or store", folder.location(),

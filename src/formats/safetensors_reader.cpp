@@ -125,6 +125,9 @@ File read_safetensors(const SourcePtr& source, bool verify) {
             .has_checksums = header.structure.has_value(),
             .size = start + data_size,
             .metadata = std::move(header.metadata)};
+  std::uint64_t unclaimed = data_size;
+  for (const Entry& entry : header.entries) unclaimed -= entry.size;
+  if (unclaimed > 0) file.unused.push_back(stray_bytes(unclaimed, "between its tensors"));
   if (!header.structure) {
     Dict dict;
     for (std::size_t i = 0; i < tensors.size(); ++i) {

@@ -1,6 +1,7 @@
 #include "formats/sharded.hpp"
 
 #include <algorithm>
+#include <regex>
 #include <set>
 #include <unordered_map>
 
@@ -21,7 +22,6 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr std::string_view kIndexSuffix = ".index.json";
 constexpr int kVersion = 1;
 
 struct Index {
@@ -154,7 +154,7 @@ std::vector<fs::path> old_shards(const fs::path& path, const fs::path& index) {
   std::vector<fs::path> shards;
   if (!fs::exists(index)) return shards;
   try {
-    for (const auto& [name, keys] : parse_index(*open_source(index)).keys_by_shard) {
+    for (const std::string& name : shards_in_index(*open_source(index))) {
       if (name.starts_with(path.stem().string() + "-")) shards.push_back(path.parent_path() / name);
     }
   } catch (const Error&) {
@@ -173,14 +173,15 @@ bool is_index_start(std::string_view head) {
 
 File read_sharded(const Source& index, const Directory& folder, bool verify) {
   const Index parsed = parse_index(index);
+  if (parsed.keys_by_shard.empty()) throw CorruptError("it is an index that lists no weights");
   File whole{.has_checksums = true, .shards = parsed.keys_by_shard.size()};
   Dict merged;
   std::set<std::string_view> seen;
   for (const auto& shard : parsed.keys_by_shard) {
     with_context([&] { return "shard " + in_quotes(shard.first); },
                  [&] {
-                   merge_shard(read_file(folder.open(shard.first), verify), shard.second, whole,
-                               merged, seen);
+                   merge_shard(read_whole_file(folder.open(shard.first), verify), shard.second,
+                               whole, merged, seen);
                  });
   }
   std::unordered_map<std::string_view, std::size_t> ranks;
@@ -191,6 +192,34 @@ File read_sharded(const Source& index, const Directory& folder, bool verify) {
   });
   whole.graph.set_root(whole.graph.add(std::move(merged)));
   return whole;
+}
+
+std::vector<std::string> shards_in_index(const Source& index) {
+  std::vector<std::string> names;
+  for (const auto& [name, keys] : parse_index(index).keys_by_shard) names.push_back(name);
+  return names;
+}
+
+std::optional<std::string> find_missing_shard(const std::vector<std::string>& files) {
+  static const std::regex kNumbered(R"((.*\D)(\d{1,9})([-_]of[-_](\d{1,9})(\D.*)?))");
+  const std::set<std::string_view> present(files.begin(), files.end());
+  std::set<std::string> series;
+  for (const std::string& file : files) {
+    std::smatch parts;
+    if (!std::regex_match(file, parts, kNumbered) || !series.insert(parts.format("$1/$3")).second)
+      continue;
+    const auto name_of = [&](int number) {
+      const bool is_padded = parts.str(2).starts_with('0') || parts.str(4).starts_with('0');
+      return fmt::format("{}{:0{}}{}", parts.str(1), number, is_padded ? parts.length(2) : 1,
+                         parts.str(3));
+    };
+    // Some count from 0, and then the number after "of" is either their count or the last of them.
+    const int end = std::stoi(parts[4]) + (present.contains(name_of(0)) ? 0 : 1);
+    for (int number = 1; number < end; ++number) {
+      if (!present.contains(name_of(number))) return name_of(number);
+    }
+  }
+  return std::nullopt;
 }
 
 std::optional<std::string> find_model_file(const std::vector<std::string>& files) {
@@ -205,6 +234,12 @@ std::optional<std::string> find_model_file(const std::vector<std::string>& files
     std::set<std::string> names;
     for (const std::string& file : files) {
       if (file.ends_with(suffix)) names.insert(file);
+    }
+    if (const auto missing = find_missing_shard({names.begin(), names.end()})) {
+      throw CorruptError(
+          fmt::format("it has no index, and lacks the shard {}. The download or save that made it "
+                      "did not finish",
+                      in_quotes(*missing)));
     }
     if (names.size() == 1) return *names.begin();
     if (names.empty()) continue;

@@ -7,6 +7,7 @@
 #include "formats/torch_files.hpp"
 #include "formats/torch_pickle.hpp"
 #include "formats/zip_checksums.hpp"
+#include "formats/zip_framing.hpp"
 #include "formats/zip_writer.hpp"
 #include "value/compact.hpp"
 #include "value/text.hpp"
@@ -50,7 +51,7 @@ std::string find_folder(const ZipReader& zip) {
   refuse_foreign_zip(zip);
 }
 
-Node* read_pickle_record(const ZipReader& zip, const std::string& stem, Graph& graph) {
+Node* read_pickle_record(const ZipReader& zip, const std::string& stem, File& file) {
   const SourcePtr pickle = storage_source(own(zip.read(*zip.find(stem + ".pkl"))));
   Cursor input(*pickle);
   const auto open_storage = [&](const std::string& key, std::uint64_t size, auto) {
@@ -61,9 +62,10 @@ Node* read_pickle_record(const ZipReader& zip, const std::string& stem, Graph& g
       throw CorruptError(fmt::format("record {} is truncated: it has {} of its {} bytes",
                                      in_quotes(name), record->size, size));
     }
+    if (record->size > size) file.unused.push_back({name, zip.open(*record)});
     return slice(zip.open(*record), 0, size);
   };
-  return read_torch_pickle(input, graph, {.open_storage = open_storage});
+  return read_torch_pickle(input, file.graph, {.open_storage = open_storage});
 }
 
 bool is_big_endian(const ZipReader& zip, const std::string& folder) {
@@ -129,18 +131,19 @@ File read_torch_zip(const SourcePtr& source, bool verify) {
     zip->use_block_checksums(std::move(by_full_name));
   }
 
-  File file{.has_checksums = zip->has_checksums(), .size = source->size()};
-  file.graph.set_root(read_pickle_record(*zip, folder + "data", file.graph));
+  File file{.has_checksums = zip->has_checksums(), .size = zip->end().zip_size};
+  file.graph.set_root(read_pickle_record(*zip, folder + "data", file));
   if (zip->find(folder + "constants.pkl")) {
     file.format = Format::TorchScript;
     arrange_script_modules(file.graph, *zip, folder);
-    attach_constants(file.graph, *read_pickle_record(*zip, folder + "constants", file.graph));
+    attach_constants(file.graph, *read_pickle_record(*zip, folder + "constants", file));
   }
   if (is_big_endian(*zip, folder)) swap_storages(*file.graph.root());
   file.metadata = read_metadata(*zip, folder);
   for (const ZipReader::Record* record : zip->unopened()) {
-    file.unused.push_back({record->name, zip->open(*record)});
+    if (record->is_readable()) file.unused.push_back({record->name, zip->open(*record)});
   }
+  file.unused.push_back({"", deferred_check([zip, source] { check_zip_framing(*zip, *source); })});
   return file;
 }
 

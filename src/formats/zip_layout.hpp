@@ -23,6 +23,12 @@ constexpr std::size_t kEndBytes = 22;
 constexpr std::uint16_t kStored = 0;
 constexpr std::uint16_t kDeflated = 8;
 
+/// The flags of the records that torch and we write.
+constexpr std::uint16_t kDescriptorAndUtf8 = 0x0808;
+/// The extra field with which torch aligns a record's data, and the byte that fills it.
+constexpr std::string_view kPaddingField = "FB";
+constexpr char kPadding = 'Z';
+
 /// A 32-bit field with this value has its real one in the zip64 extra field.
 constexpr std::uint32_t kSeeZip64 = 0xFFFFFFFF;
 constexpr std::uint16_t kZip64Field = 1;

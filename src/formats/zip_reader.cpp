@@ -14,42 +14,7 @@
 namespace tensorkeep {
 namespace {
 
-[[noreturn]] void damaged(std::string_view why) {
-  throw CorruptError(
-      fmt::format("the zip's directory is damaged: {}. Restore the file from a copy", why));
-}
-
-struct CentralDirectory {
-  std::uint64_t count;
-  std::uint64_t size;
-  std::uint64_t offset;
-};
-
-CentralDirectory find_directory(const Source& source) {
-  // The end record is last but for a comment. Most files have none, so a short read comes first.
-  for (const std::uint64_t reach : {std::size_t{0}, std::size_t{0xFFFF}}) {
-    const std::uint64_t size = std::min(source.size(), zip::kLocatorBytes + zip::kEndBytes + reach);
-    const std::string tail = source.read_string(source.size() - size, size);
-    if (size < zip::kEndBytes) break;
-    const std::size_t end = tail.rfind(zip::kEndSignature, size - zip::kEndBytes);
-    if (end == std::string::npos || (reach == 0 && end != size - zip::kEndBytes)) continue;
-    if (end < zip::kLocatorBytes ||
-        tail.compare(end - zip::kLocatorBytes, 4, zip::kLocatorSignature) != 0) {
-      return {get<std::uint16_t>(tail, end + 10), get<std::uint32_t>(tail, end + 12),
-              get<std::uint32_t>(tail, end + 16)};
-    }
-    const auto offset = get<std::uint64_t>(tail, end - zip::kLocatorBytes + 8);
-    if (offset >= source.size()) damaged("its zip64 record lies outside the file");
-    const std::string end64 = source.read_string(offset, zip::kEnd64Bytes);
-    if (!end64.starts_with(zip::kEnd64Signature)) damaged("its zip64 record is missing");
-    return {get<std::uint64_t>(end64, 32), get<std::uint64_t>(end64, 40),
-            get<std::uint64_t>(end64, 48)};
-  }
-  throw CorruptError(
-      fmt::format("the file is truncated: it starts as a zip, but its {} bytes do not end with a "
-                  "zip's directory. Copy or download it again",
-                  source.size()));
-}
+using zip::refuse_directory;
 
 void apply_zip64_field(std::string_view extra, ZipReader::Record& record) {
   while (extra.size() >= 4) {
@@ -67,12 +32,12 @@ void apply_zip64_field(std::string_view extra, ZipReader::Record& record) {
 
 // Takes one entry off the front of the directory.
 ZipReader::Record take_entry(std::string_view& rest) {
-  if (!rest.starts_with(zip::kEntrySignature)) damaged("an entry is missing");
+  if (!rest.starts_with(zip::kEntrySignature)) refuse_directory("an entry is missing");
   const std::size_t name_size = get<std::uint16_t>(rest, 28);
   const std::size_t extra_size = get<std::uint16_t>(rest, 30);
   const std::size_t total =
       zip::kEntryBytes + name_size + extra_size + get<std::uint16_t>(rest, 32);
-  if (total > rest.size()) damaged("an entry runs past its end");
+  if (total > rest.size()) refuse_directory("an entry runs past its end");
   ZipReader::Record record{.name = std::string(rest.substr(zip::kEntryBytes, name_size)),
                            .header_offset = get<std::uint32_t>(rest, 42),
                            .stored_size = get<std::uint32_t>(rest, 20),
@@ -98,11 +63,15 @@ void check_readable(const ZipReader::Record& record) {
   }
   if (record.method == zip::kStored ? record.size != record.stored_size
                                     : record.size / kBestDeflateRatio > record.stored_size) {
-    damaged(fmt::format("the sizes of record {} disagree", in_quotes(record.name)));
+    refuse_directory(fmt::format("the sizes of record {} disagree", in_quotes(record.name)));
   }
 }
 
 }  // namespace
+
+bool ZipReader::Record::is_readable() const {
+  return (flags & 1) == 0 && (method == zip::kStored || method == zip::kDeflated);
+}
 
 ZipReader::ZipReader(SourcePtr source, bool verify) : source_(std::move(source)), verify_(verify) {
   read_directory();
@@ -113,25 +82,24 @@ ZipReader::ZipReader(SourcePtr source, bool verify) : source_(std::move(source))
 }
 
 void ZipReader::read_directory() {
-  const CentralDirectory directory = find_directory(*source_);
-  if (directory.offset > source_->size() || directory.size > source_->size() - directory.offset) {
-    damaged("it lies outside the file, so bytes are missing from the middle");
+  end_ = zip::find_end(*source_);
+  const std::string entries = source_->read_string(end_.directory_offset, end_.directory_size);
+  for (std::string_view rest = entries; !rest.empty();) {
+    const std::size_t offset = entries.size() - rest.size();
+    records_.emplace_back(take_entry(rest)).entry_offset = offset;
   }
-  directory_offset_ = directory.offset;
-  const std::string entries = source_->read_string(directory.offset, directory.size);
-  for (std::string_view rest = entries; !rest.empty();) records_.push_back(take_entry(rest));
-  if (records_.size() != directory.count) damaged("it has the wrong number of entries");
+  if (records_.size() != end_.entries) refuse_directory("it has the wrong number of entries");
   std::ranges::sort(records_, {}, &Record::header_offset);
   index_.reserve(records_.size());
   for (std::size_t i = 0; i < records_.size(); ++i) {
     if (!index_.try_emplace(records_[i].name, i).second) {
-      damaged(fmt::format("it lists {} twice", in_quotes(records_[i].name)));
+      refuse_directory(fmt::format("it lists {} twice", in_quotes(records_[i].name)));
     }
   }
 }
 
 std::uint64_t ZipReader::end_of_space(std::size_t index) const {
-  return index + 1 < records_.size() ? records_[index + 1].header_offset : directory_offset_;
+  return index + 1 < records_.size() ? records_[index + 1].header_offset : end_.directory_offset;
 }
 
 // Records that overlap could make a small file claim any amount of memory.
@@ -142,7 +110,7 @@ void ZipReader::check_layout() const {
     const std::uint64_t header = zip::kLocalBytes + record.name.size();
     if (end < record.header_offset || end - record.header_offset < header ||
         end - record.header_offset - header < record.stored_size) {
-      damaged(fmt::format("record {} does not fit in its place", in_quotes(record.name)));
+      refuse_directory(fmt::format("record {} does not fit in its place", in_quotes(record.name)));
     }
   }
 }
@@ -226,10 +194,7 @@ StoragePtr ZipReader::open(const Record& record) const {
 std::vector<const ZipReader::Record*> ZipReader::unopened() const {
   std::vector<const Record*> records;
   for (std::size_t i = 0; i < records_.size(); ++i) {
-    const Record& record = records_[i];
-    const bool is_readable = (record.flags & 1) == 0 &&
-                             (record.method == zip::kStored || record.method == zip::kDeflated);
-    if (!opened_[i] && is_readable) records.push_back(&record);
+    if (!opened_[i]) records.push_back(&records_[i]);
   }
   return records;
 }

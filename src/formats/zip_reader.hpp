@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "formats/zip_end.hpp"
 #include "io/checksum.hpp"
 #include "io/source.hpp"
 #include "value/scratch.hpp"
@@ -27,9 +28,14 @@ class ZipReader : public std::enable_shared_from_this<ZipReader> {
     std::uint32_t crc = 0;
     std::uint16_t method = 0;
     std::uint16_t flags = 0;
+    std::uint64_t entry_offset = 0;  ///< Within the directory.
+
+    bool is_readable() const;  ///< Neither encrypted, nor compressed by anything but deflate.
   };
 
   ZipReader(SourcePtr source, bool verify);
+
+  const zip::End& end() const { return end_; }
 
   /// In file order.
   const std::vector<Record>& records() const { return records_; }
@@ -45,7 +51,7 @@ class ZipReader : public std::enable_shared_from_this<ZipReader> {
   /// The record's content, read on demand.
   StoragePtr open(const Record& record) const;
 
-  /// The records that could be opened, but have not been.
+  /// The records that have not been opened.
   std::vector<const Record*> unopened() const;
 
   /// The record's content, verified.
@@ -61,7 +67,7 @@ class ZipReader : public std::enable_shared_from_this<ZipReader> {
   SourcePtr source_;
   bool verify_;
   bool has_checksums_ = false;
-  std::uint64_t directory_offset_ = 0;
+  zip::End end_;
   std::vector<Record> records_;
   ScratchMap<std::string_view, std::size_t> index_;
   std::unordered_map<std::string, Checksums> block_checksums_;

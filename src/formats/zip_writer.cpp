@@ -11,7 +11,6 @@ namespace {
 
 constexpr std::uint16_t kVersion = 20;
 constexpr std::uint16_t kVersionZip64 = 45;
-constexpr std::uint16_t kDescriptorAndUtf8 = 0x0808;
 constexpr std::uint16_t kFirstOfJanuary1980 = 0x21;
 constexpr std::uint64_t kAlignment = 64;
 
@@ -25,7 +24,7 @@ std::uint32_t narrow(std::uint64_t value) {
 void put_common(std::string& out, bool zip64, std::uint32_t crc, std::uint32_t size,
                 std::size_t name_size) {
   put(out, zip64 ? kVersionZip64 : kVersion);
-  put(out, kDescriptorAndUtf8);
+  put(out, zip::kDescriptorAndUtf8);
   put(out, zip::kStored);
   put<std::uint16_t>(out, 0);  // Time.
   put(out, kFirstOfJanuary1980);
@@ -82,9 +81,9 @@ void ZipWriter::put_local_header(std::string& out, const Entry& entry) {
   put<std::uint16_t>(out, zip64.size() + 4 + padding);
   out += entry.name;
   out += zip64;
-  out += "FB";  // torch's own padding field.
+  out += zip::kPaddingField;
   put<std::uint16_t>(out, padding);
-  out.append(padding, 'Z');
+  out.append(padding, zip::kPadding);
 }
 
 void ZipWriter::put_descriptor(std::string& out, const Entry& entry, std::uint32_t crc) {

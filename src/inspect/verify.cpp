@@ -33,14 +33,14 @@ std::vector<Damage> find_damage(const File& file) {
   std::vector<NamedNode> tensors;
   for (std::size_t i = 0; i < parts.size(); ++i) {
     if (failures[i].empty()) continue;
-    if (found.empty()) tensors = named_tensors(*file.graph.root());
+    if (tensors.empty()) tensors = named_tensors(*file.graph.root());
     // Without the advice on loading that follows the cause.
     Damage& damage =
         found.emplace_back(Damage{{}, failures[i].substr(0, failures[i].find(". Restore"))});
     for (const auto& [path, node] : tensors) {
       if (views(*node->as<Tensor>(), parts[i].storage.get())) damage.names.push_back(path);
     }
-    if (damage.names.empty()) damage.names.push_back(parts[i].name);
+    if (damage.names.empty() && !parts[i].name.empty()) damage.names.push_back(parts[i].name);
   }
   return found;
 }

@@ -30,6 +30,18 @@ class SliceStorage final : public DerivedStorage {
   std::uint64_t offset_;
 };
 
+class DeferredCheck final : public Storage {
+ public:
+  explicit DeferredCheck(std::function<void()> check) : check_(std::move(check)) {}
+
+  std::uint64_t size() const override { return 0; }
+  void read(std::uint64_t /*offset*/, std::span<std::byte> /*out*/) const override {}
+  void verify_range(std::uint64_t /*offset*/, std::uint64_t /*count*/) const override { check_(); }
+
+ private:
+  std::function<void()> check_;
+};
+
 class MappedStorage final : public DerivedStorage {
  public:
   MappedStorage(const StoragePtr& base, std::size_t in_size, std::size_t out_size, ElementMap map)
@@ -90,6 +102,10 @@ void negate(std::span<std::byte> number, DType dtype) {
 StoragePtr slice(StoragePtr base, std::uint64_t offset, std::uint64_t size) {
   if (offset == 0 && size == base->size()) return base;
   return std::make_shared<SliceStorage>(std::move(base), offset, size);
+}
+
+StoragePtr deferred_check(std::function<void()> check) {
+  return std::make_shared<DeferredCheck>(std::move(check));
 }
 
 StoragePtr map_elements(const StoragePtr& base, std::size_t in_size, std::size_t out_size,

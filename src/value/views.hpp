@@ -31,6 +31,10 @@ class DerivedStorage : public Storage {
 /// A range of `base`, or `base` itself if the range is all of it.
 StoragePtr slice(StoragePtr base, std::uint64_t offset, std::uint64_t size);
 
+/// A storage with no bytes, whose verify() runs `check`. It stands for a part of a file that only a
+/// full verification looks at.
+StoragePtr deferred_check(std::function<void()> check);
+
 /// Turns whole input elements into as many output elements.
 using ElementMap = std::function<void(std::span<const std::byte> in, std::span<std::byte> out)>;
 

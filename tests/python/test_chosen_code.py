@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import enum
 import io
+import itertools
 import pickle
 import pickletools
 import random
@@ -24,9 +25,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 calls = []
 
-SPECIAL_METHODS = """init new getattribute setattr delattr call bool len iter next reversed contains
-    getitem setitem delitem eq ne lt le gt ge hash int index float complex neg abs add radd sub rsub
-    mul rmul truediv floordiv mod and or str repr format bytes fspath array reduce_ex deepcopy copy"""
+SPECIAL_METHODS = """init new getattribute setattr delattr call bool len iter next reversed
+    contains getitem setitem delitem eq ne lt le gt ge hash int index float complex neg abs add radd
+    sub rsub mul rmul truediv floordiv mod and or str repr format bytes fspath array reduce_ex
+    deepcopy copy"""
 
 
 def recorder(name):
@@ -92,10 +94,9 @@ SPIES = [
 
 
 def positions(pickled):
-    """Each offset at which a value is on top of the stack, with the instructions that lead to it."""
+    """Each offset at which a value tops the stack, with the instructions that lead to it."""
     memo, recent = {}, collections.deque(maxlen=4)
-    instructions = list(pickletools.genops(pickled))
-    for (opcode, argument, _), (_, _, end) in zip(instructions, instructions[1:], strict=False):
+    for (opcode, argument, _), (_, _, end) in itertools.pairwise(pickletools.genops(pickled)):
         if "PUT" in opcode.name:
             memo[argument] = recent[-1]
             continue
