@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import files
+import gpu
 import others
 import remote
 import store
@@ -32,6 +33,7 @@ def main() -> None:
     options = parser.parse_args()
     benchmarks: dict[str, Callable[[Path, int], Iterator[Row]]] = {
         **{name: functools.partial(files.run, name, only=options.only) for name in files.WORKLOADS},
+        "gpu": gpu.run,
         "flyte": others.flyte,
         "growth": others.growth,
         "show": others.show,

@@ -1,6 +1,7 @@
 """Where tensors go, and the path through memory that the core cannot address."""
 
 import contextlib
+import re
 import threading
 
 import pytest
@@ -154,3 +155,47 @@ class TestCuda:
         assert state["exp_avg"].is_cuda and not state["step"].is_cuda
         tk.load_into(moved, path)
         assert torch.equal(moved.weight.cpu(), model.weight)
+
+    @pytest.mark.filterwarnings("ignore")
+    @pytest.mark.parametrize("format", ["torch", "safetensors"])
+    def test_the_zoo(self, format):
+        # torch cannot compare packed integers on a GPU, or map a strided nested tensor to one.
+        for name in filter(re.compile("tensor/(?!nested_strided|.*quint[24])").match, zoo.CASES):
+            value = loaded(saved(zoo.CASES[name]()), "cuda")
+            zoo.assert_same(value, loaded(saved(value, format=format)))
+
+    def test_an_lstm_that_cudnn_has_flattened(self, path):
+        model, target = (nn.LSTM(8, 16, 2, bidirectional=True).cuda() for _ in range(2))
+        inputs = torch.randn(5, 3, 8, device="cuda")
+        tk.save(model, path)
+        tk.load_into(target, path)
+        for copy in (tk.load(path), target):
+            assert torch.equal(copy(inputs)[0], model(inputs)[0])
+
+    @pytest.mark.parametrize("options", [{}, {"fused": True}, {"capturable": True}], ids=str)
+    def test_a_resumed_run_takes_the_same_steps(self, options, path):
+        def start():
+            model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.BatchNorm1d(8)).cuda()
+            return model, torch.optim.AdamW(model.parameters(), **options)
+
+        def train(model, optimizer):
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(torch.randn(4, 8, device="cuda")).pow(3).sum().backward()
+                optimizer.step()
+
+        first, second = start(), start()
+        train(*first)
+        tk.save(tk.Checkpoint(first[0], optimizer=first[1]), path)
+        train(*first)
+        tk.load(path).restore(*second)
+        train(*second)
+        zoo.assert_same(first[0].state_dict(), second[0].state_dict())
+
+    def test_a_background_save_has_the_values_of_its_step(self, tmp_path):
+        weight = torch.zeros(5000, 5000, device="cuda")
+        with tk.Store(tmp_path) as store:
+            for step in range(3):
+                store.save(step, weight, background=True)
+                weight.add_(1)
+            assert all(store.load(step).eq(step).all() for step in range(3))
