@@ -28,7 +28,7 @@ target_compile_options(tensorkeep_internals INTERFACE -Wall -Wextra)
 target_compile_definitions(tensorkeep_internals INTERFACE TENSORKEEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensorkeep_internals INTERFACE fmt::fmt nlohmann_json::nlohmann_json)
 
-file(GLOB TENSORKEEP_SOURCES CONFIGURE_DEPENDS src/*/*.cpp)
+file(GLOB_RECURSE TENSORKEEP_SOURCES CONFIGURE_DEPENDS src/*.cpp)
 add_library(tensorkeep STATIC ${TENSORKEEP_SOURCES})
 add_library(tensorkeep::tensorkeep ALIAS tensorkeep)
 target_compile_features(tensorkeep PUBLIC cxx_std_20)

@@ -4,12 +4,12 @@
 #include <fmt/ranges.h>
 
 #include "api/locator.hpp"
-#include "formats/sharded.hpp"
-#include "inspect/html.hpp"
+#include "base/context.hpp"
+#include "base/text.hpp"
+#include "folders/sharded.hpp"
 #include "json_report.hpp"
+#include "report/html.hpp"
 #include "terminal.hpp"
-#include "value/context.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "inspect/convert.hpp"
+#include "model/convert.hpp"
 #include "tensorkeep/store.hpp"
 
 // What each command does. main.cpp parses their options. Each returns the exit status.

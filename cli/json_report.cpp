@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "formats/json.hpp"
-#include "inspect/describe.hpp"
-#include "inspect/places.hpp"
+#include "base/json.hpp"
+#include "model/describe.hpp"
+#include "model/places.hpp"
 #include "value/budget.hpp"
 
 namespace tensorkeep::cli {

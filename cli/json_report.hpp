@@ -4,10 +4,10 @@
 #include <vector>
 
 #include "api/verify_path.hpp"
-#include "inspect/convert.hpp"
 #include "inspect/diff.hpp"
 #include "inspect/outline.hpp"
 #include "inspect/statistics.hpp"
+#include "model/convert.hpp"
 #include "tensorkeep/file.hpp"
 #include "tensorkeep/store.hpp"
 

@@ -9,10 +9,10 @@
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
+#include "base/text.hpp"
 #include "commands.hpp"
 #include "tensorkeep/error.hpp"
 #include "value/numbers.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep::cli {
 namespace {

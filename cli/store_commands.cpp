@@ -2,10 +2,10 @@
 #include <fmt/ranges.h>
 
 #include "api/locator.hpp"
+#include "base/text.hpp"
 #include "commands.hpp"
 #include "json_report.hpp"
 #include "terminal.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep::cli {
 namespace {

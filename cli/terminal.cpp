@@ -7,9 +7,9 @@
 
 #include <fmt/format.h>
 
-#include "io/platform.hpp"
+#include "base/text.hpp"
+#include "io/posix/platform.hpp"
 #include "io/source.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep::cli {
 

@@ -3,8 +3,8 @@
 #include <optional>
 #include <string_view>
 
-#include "inspect/text_report.hpp"
 #include "io/parallel.hpp"
+#include "report/text.hpp"
 
 namespace tensorkeep::cli {
 

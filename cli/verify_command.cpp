@@ -5,11 +5,11 @@
 
 #include "api/locator.hpp"
 #include "api/verify_path.hpp"
+#include "base/context.hpp"
+#include "base/text.hpp"
 #include "commands.hpp"
 #include "json_report.hpp"
 #include "terminal.hpp"
-#include "value/context.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep::cli {
 namespace {

@@ -1,8 +1,8 @@
-#include "inspect/convert.hpp"
+#include "model/convert.hpp"
 
 #include "inspect/digest.hpp"
-#include "inspect/html.hpp"
-#include "inspect/text_report.hpp"
+#include "report/html.hpp"
+#include "report/text.hpp"
 #include "support.hpp"
 
 namespace tensorkeep::fuzz {

@@ -1,4 +1,4 @@
-#include "formats/torch_files.hpp"
+#include "formats/torch/files.hpp"
 #include "support.hpp"
 
 void tensorkeep::fuzz::run(std::string_view input) {

@@ -1,4 +1,4 @@
-#include "formats/torch_pickle.hpp"
+#include "formats/torch/pickle.hpp"
 #include "support.hpp"
 #include "tensorkeep/walk.hpp"
 

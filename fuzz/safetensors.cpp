@@ -1,6 +1,6 @@
-#include "formats/safetensors.hpp"
+#include "formats/safetensors/safetensors.hpp"
 
-#include "formats/safetensors_header.hpp"
+#include "formats/safetensors/header.hpp"
 #include "support.hpp"
 
 void tensorkeep::fuzz::run(std::string_view input) {

@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include "formats/little_endian.hpp"
+#include "base/little_endian.hpp"
 #include "io/checksum.hpp"
 #include "store/codec.hpp"
 #include "support.hpp"

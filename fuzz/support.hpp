@@ -4,9 +4,9 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "formats/file.hpp"
-#include "inspect/audit.hpp"
+#include "formats/registry.hpp"
 #include "inspect/verify.hpp"
+#include "model/audit.hpp"
 #include "value/compact.hpp"
 
 // A target may refuse its input with one of our errors. Any other exception, a sanitizer's report,

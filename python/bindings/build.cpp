@@ -2,10 +2,10 @@
 
 #include <nanobind/stl/string.h>
 
-#include "inspect/checkpoint.hpp"
-#include "value/depth_guard.hpp"
+#include "base/depth_guard.hpp"
+#include "base/text.hpp"
+#include "model/checkpoint.hpp"
 #include "value/numpy.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep::python {
 namespace {

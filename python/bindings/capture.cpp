@@ -10,14 +10,14 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "formats/python_types.hpp"
-#include "formats/torch_types.hpp"
+#include "base/depth_guard.hpp"
+#include "base/scratch.hpp"
+#include "formats/pickle/python_types.hpp"
+#include "formats/torch/types.hpp"
 #include "io/movable_memory.hpp"
 #include "streams.hpp"
 #include "value/budget.hpp"
-#include "value/depth_guard.hpp"
 #include "value/paths.hpp"
-#include "value/scratch.hpp"
 
 namespace tensorkeep::python {
 namespace {

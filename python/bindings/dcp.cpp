@@ -9,11 +9,11 @@
 
 #include <map>
 
-#include "formats/dcp.hpp"
+#include "base/text.hpp"
+#include "folders/dcp.hpp"
 #include "streams.hpp"
 #include "tensorkeep/error.hpp"
 #include "value.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep::python {
 namespace {

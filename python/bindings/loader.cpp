@@ -4,8 +4,8 @@
 #include <map>
 
 #include "build.hpp"
-#include "inspect/checkpoint.hpp"
 #include "io/source_storage.hpp"
+#include "model/checkpoint.hpp"
 #include "streams.hpp"
 #include "value/paths.hpp"
 #include "value/walk.hpp"

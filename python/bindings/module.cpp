@@ -9,19 +9,19 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/text.hpp"
 #include "capture.hpp"
 #include "dcp.hpp"
-#include "inspect/audit.hpp"
 #include "inspect/digest.hpp"
-#include "inspect/html.hpp"
-#include "inspect/structure.hpp"
-#include "inspect/weights.hpp"
 #include "loader.hpp"
+#include "model/audit.hpp"
+#include "model/structure.hpp"
+#include "model/weights.hpp"
+#include "report/html.hpp"
 #include "store.hpp"
 #include "streams.hpp"
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/match.hpp"
-#include "value/text.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
 

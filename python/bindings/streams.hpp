@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "formats/file.hpp"
+#include "formats/registry.hpp"
 #include "gil.hpp"
 #include "io/mover.hpp"
 #include "io/sink.hpp"

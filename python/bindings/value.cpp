@@ -9,9 +9,9 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/text.hpp"
 #include "tensorkeep/error.hpp"
 #include "value/paths.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep::python {
 namespace {

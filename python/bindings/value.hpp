@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "formats/file.hpp"
+#include "formats/registry.hpp"
 #include "gil.hpp"
 
 namespace tensorkeep::python {

@@ -134,7 +134,7 @@ class Store:
 
 @final
 class ShardedCheckpoint:
-    """The catalog of a distributed checkpoint. src/formats/dcp.hpp documents the rest."""
+    """The catalog of a distributed checkpoint. src/folders/dcp.hpp documents the rest."""
 
     def __init__(self, folder: bytes | Folder, verify: bool, /) -> None: ...
     @property

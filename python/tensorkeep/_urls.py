@@ -112,7 +112,7 @@ class _Opened(Reader):
 
 
 class Folder:
-    """src/io/directory.hpp has the contract."""
+    """src/io/posix/local_directory.hpp has the contract."""
 
     def __init__(self, location: Location) -> None:
         self._location = location

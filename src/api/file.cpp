@@ -1,11 +1,11 @@
-#include "formats/file.hpp"
+#include "formats/registry.hpp"
 
 #include <charconv>
 
 #include "api/locator.hpp"
+#include "base/context.hpp"
+#include "base/text.hpp"
 #include "tensorkeep/store.hpp"
-#include "value/context.hpp"
-#include "value/text.hpp"
 #include "value/walk.hpp"
 
 namespace tensorkeep {

@@ -7,10 +7,10 @@
 #include <fmt/format.h>
 
 #include "api/locator.hpp"
-#include "formats/dcp.hpp"
-#include "formats/sharded.hpp"
+#include "base/text.hpp"
+#include "folders/dcp.hpp"
+#include "folders/sharded.hpp"
 #include "tensorkeep/store.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep {
 namespace {

@@ -8,16 +8,16 @@
 
 #include <fmt/format.h>
 
+#include "base/context.hpp"
+#include "base/text.hpp"
 #include "inspect/canonical.hpp"
-#include "inspect/describe.hpp"
 #include "inspect/digest.hpp"
-#include "inspect/places.hpp"
 #include "io/parallel.hpp"
-#include "value/context.hpp"
+#include "model/describe.hpp"
+#include "model/places.hpp"
 #include "value/expansion.hpp"
 #include "value/numbers.hpp"
 #include "value/numpy.hpp"
-#include "value/text.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep {

@@ -9,11 +9,11 @@
 #include <fmt/format.h>
 #include <xxhash.h>
 
-#include "formats/little_endian.hpp"
-#include "inspect/checkpoint.hpp"
+#include "base/depth_guard.hpp"
+#include "base/little_endian.hpp"
 #include "io/mover.hpp"
 #include "io/parallel.hpp"
-#include "value/depth_guard.hpp"
+#include "model/checkpoint.hpp"
 #include "value/expansion.hpp"
 #include "value/order.hpp"
 #include "value/paths.hpp"

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "inspect/describe.hpp"
+#include "base/depth_guard.hpp"
+#include "base/text.hpp"
+#include "model/describe.hpp"
 #include "value/budget.hpp"
 #include "value/compact.hpp"
-#include "value/depth_guard.hpp"
 #include "value/paths.hpp"
-#include "value/text.hpp"
 #include "value/walk.hpp"
 
 namespace tensorkeep {

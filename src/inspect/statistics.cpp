@@ -4,12 +4,12 @@
 #include <cmath>
 #include <mutex>
 
+#include "base/text.hpp"
 #include "io/mover.hpp"
 #include "io/parallel.hpp"
 #include "value/expansion.hpp"
 #include "value/numbers.hpp"
 #include "value/paths.hpp"
-#include "value/text.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "io/fault_guard.hpp"
+#include "io/posix/fault_guard.hpp"
 #include "tensorkeep/storage.hpp"
 
 namespace tensorkeep {

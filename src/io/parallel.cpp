@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "io/platform.hpp"
+#include "io/posix/platform.hpp"
 
 namespace tensorkeep {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 
+#include "base/text.hpp"
 #include "io/parallel.hpp"
 #include "tensorkeep/error.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep {
 

@@ -12,7 +12,7 @@
 #define ZSTD_STATIC_LINKING_ONLY  // For the name of one parameter.
 #include <zstd.h>
 
-#include "formats/little_endian.hpp"
+#include "base/little_endian.hpp"
 #include "value/views.hpp"
 
 // The loops over words are written to be vectorized. On x86-64 they are compiled for AVX2 as well,

@@ -5,9 +5,9 @@
 
 #include <fmt/format.h>
 
-#include "io/directory.hpp"
+#include "base/text.hpp"
+#include "io/posix/local_directory.hpp"
 #include "io/source.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep::store {
 namespace {

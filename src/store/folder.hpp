@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "io/lock.hpp"
+#include "io/posix/lock.hpp"
 #include "store/manifest.hpp"
 
 // The files of a store, and the rules that let processes share them:

@@ -4,8 +4,8 @@
 
 #include <xxhash.h>
 
-#include "formats/cursor.hpp"
 #include "io/checksum.hpp"
+#include "io/cursor.hpp"
 
 namespace tensorkeep::store {
 namespace {

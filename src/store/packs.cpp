@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 
 #include "io/checksum.hpp"
-#include "io/directory.hpp"
 #include "io/parallel.hpp"
+#include "io/posix/local_directory.hpp"
 
 namespace tensorkeep::store {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "io/directory.hpp"
+#include "io/posix/local_directory.hpp"
 #include "store/repack.hpp"
 
 namespace tensorkeep::store {

@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 
-#include "formats/torch_pickle.hpp"
+#include "base/text.hpp"
+#include "formats/torch/pickle.hpp"
 #include "io/parallel.hpp"
-#include "value/text.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep::store {

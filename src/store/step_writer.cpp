@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "formats/loadable.hpp"
-#include "formats/torch_pickle.hpp"
-#include "io/directory.hpp"
+#include "formats/torch/loadable.hpp"
+#include "formats/torch/pickle.hpp"
 #include "io/parallel.hpp"
+#include "io/posix/local_directory.hpp"
 #include "store/packs.hpp"
 #include "value/paths.hpp"
 #include "value/walk.hpp"

@@ -8,13 +8,13 @@
 
 #include <fmt/format.h>
 
+#include "base/context.hpp"
+#include "base/text.hpp"
 #include "io/mover.hpp"
 #include "io/parallel.hpp"
 #include "store/prune.hpp"
 #include "store/step_reader.hpp"
 #include "store/step_writer.hpp"
-#include "value/context.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep {
 

@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
+#include "base/limits.hpp"
 #include "tensorkeep/error.hpp"
-#include "value/limits.hpp"
 #include "value/walk.hpp"
 
 namespace tensorkeep {

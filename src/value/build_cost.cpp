@@ -5,9 +5,9 @@
 
 #include <fmt/format.h>
 
+#include "base/limits.hpp"
 #include "tensorkeep/error.hpp"
 #include "value/budget.hpp"
-#include "value/limits.hpp"
 #include "value/numpy.hpp"
 #include "value/pattern_cost.hpp"
 #include "value/walk.hpp"

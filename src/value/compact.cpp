@@ -4,7 +4,7 @@
 #include <numeric>
 #include <span>
 
-#include "value/scratch.hpp"
+#include "base/scratch.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
 

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "base/limits.hpp"
+#include "base/text.hpp"
 #include "tensorkeep/error.hpp"
-#include "value/limits.hpp"
-#include "value/text.hpp"
 
 namespace tensorkeep {
 

@@ -4,8 +4,8 @@
 #include <array>
 #include <numeric>
 
+#include "base/limits.hpp"
 #include "value/budget.hpp"
-#include "value/limits.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep {

@@ -6,10 +6,10 @@
 
 #include <fmt/format.h>
 
+#include "base/depth_guard.hpp"
+#include "base/scratch.hpp"
+#include "base/text.hpp"
 #include "value/budget.hpp"
-#include "value/depth_guard.hpp"
-#include "value/scratch.hpp"
-#include "value/text.hpp"
 #include "value/walk.hpp"
 
 namespace tensorkeep {

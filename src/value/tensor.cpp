@@ -6,9 +6,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "base/limits.hpp"
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/value.hpp"
-#include "value/limits.hpp"
 
 namespace tensorkeep {
 namespace {

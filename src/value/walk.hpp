@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "base/scratch.hpp"
 #include "tensorkeep/value.hpp"
-#include "value/scratch.hpp"
 
 // Traversals of every edge of a graph. None of them recurses.
 namespace tensorkeep {

@@ -10,7 +10,7 @@
 #include <map>
 #include <random>
 
-#include "io/platform.hpp"
+#include "io/posix/platform.hpp"
 #include "support.hpp"
 #include "system_calls.hpp"
 #include "tensorkeep/store.hpp"

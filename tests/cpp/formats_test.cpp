@@ -1,9 +1,9 @@
 #include <random>
 
-#include "formats/pickle_literals.hpp"
-#include "formats/torch_pickle.hpp"
+#include "formats/pickle/literals.hpp"
+#include "formats/torch/pickle.hpp"
 #include "inspect/digest.hpp"
-#include "inspect/text_report.hpp"
+#include "report/text.hpp"
 #include "support.hpp"
 #include "tensorkeep/error.hpp"
 

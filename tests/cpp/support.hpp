@@ -9,7 +9,7 @@
 
 #include <gtest/gtest.h>
 
-#include "formats/file.hpp"
+#include "formats/registry.hpp"
 #include "io/mover.hpp"
 #include "value/views.hpp"
 

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <span>
+
+#include "folders/dcp_catalog.hpp"
+#include "formats/registry.hpp"
+#include "io/posix/local_directory.hpp"
+
+// A torch.distributed.checkpoint folder: a catalog, and the shards that the ranks wrote.
+
+namespace tensorkeep::dcp {
+
+/// The catalog of a folder. Throws if it has none.
+Catalog open_catalog(const Directory& folder, bool verify);
+
+struct ChunkOf {
+  const Item* item;
+  const Chunk* chunk;
+};
+
+/// A File whose root is a List with a node for each chunk: Bytes for a value, and else a Tensor of
+/// the chunk's shape, which is read on demand. Only the shards that hold them are opened.
+File open_chunks(const Directory& folder, const Catalog& catalog, std::span<const ChunkOf> chunks,
+                 bool verify);
+
+/// Whether such a tensor is nothing but the elements in its storage. Any other can only be rebuilt
+/// whole, by torch.
+bool is_plain(const Tensor& tensor);
+
+/// A box of a plain tensor. Throws MismatchError unless it lies inside.
+Tensor narrow(const Tensor& tensor, const Shape& offsets, const Shape& sizes);
+
+/// The whole checkpoint as one nested state dict, whose tensors are put together as they are read.
+File read_merged(const Directory& folder, bool verify);
+
+/// What one rank has of an item: a Tensor, or Bytes.
+struct Piece {
+  std::string key;
+  Shape offsets;
+  Node* value;
+};
+
+/// Writes pieces of `graph` to a shard with a name that no file has, and returns that.
+std::string write_shard(const Directory& folder, int rank, Graph& graph, std::vector<Piece> pieces);
+
+/// Whether we or the stock writer would give a shard this name.
+bool is_shard_name(const std::string& name);
+
+/// Whether it is the name of a shard or of the catalog.
+inline bool is_own_file(const std::string& name) {
+  return name == kCatalogName || is_shard_name(name);
+}
+
+/// The shards that are in a folder, whether or not it has a catalog.
+std::vector<std::string> list_shards(const Directory& folder);
+
+/// Makes the folder hold `catalog`, whose shards must be there, and then removes `old_shards`.
+void commit(const Directory& folder, Catalog catalog, const std::vector<std::string>& old_shards);
+
+}  // namespace tensorkeep::dcp

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "io/cursor.hpp"
+
+namespace tensorkeep {
+
+/// Throws FormatError if a pickle of so many instructions is past the limit.
+void check_instruction_count(std::size_t count);
+
+/// Throws FormatError if the pickle at `input` has more instructions than the limit. It builds
+/// nothing, so the refusal takes little time and memory. Damage is left for the parser to report.
+void check_pickle_length(Cursor input);
+
+}  // namespace tensorkeep

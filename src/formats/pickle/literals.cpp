@@ -1,0 +1,163 @@
+#include "formats/pickle/literals.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+
+#include <fmt/format.h>
+
+#include "base/limits.hpp"
+#include "base/text.hpp"
+#include "tensorkeep/error.hpp"
+
+namespace tensorkeep {
+namespace {
+
+[[noreturn]] void malformed(std::string_view literal) {
+  throw CorruptError("the pickle is damaged: it has the malformed literal " + in_quotes(literal));
+}
+
+std::uint32_t parse_hex(std::string_view text, std::size_t at, std::size_t digits) {
+  const std::string_view field = text.substr(at, digits);
+  std::uint32_t value = 0;
+  const char* end = std::from_chars(field.begin(), field.end(), value, 16).ptr;
+  if (field.size() != digits || end != field.end()) malformed(text);
+  return value;
+}
+
+// Lone surrogates are encoded like any other code point, as pickle itself does.
+void append_utf8(std::string& out, std::uint32_t code) {
+  const int trailing = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  const std::uint32_t lead = trailing == 0 ? 0 : 0xFF80U >> trailing;
+  out += static_cast<char>(lead | code >> (6 * trailing));
+  for (int i = trailing - 1; i >= 0; --i) out += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
+}
+
+}  // namespace
+
+std::string parse_decimal(std::string_view digits) {
+  if (digits.size() > limits::kDecimalDigits) {
+    throw FormatError(fmt::format("an integer has {} digits, which is past the limit of {}",
+                                  digits.size(), limits::kDecimalDigits));
+  }
+  const bool negative = digits.starts_with('-');
+  if (digits.size() == (negative ? 1U : 0U)) malformed(digits);
+  std::string bytes(digits.size() / 2 + 2, '\0');
+  const auto multiply_add = [&](unsigned factor, unsigned carry) {
+    for (char& byte : bytes) {
+      carry += static_cast<unsigned char>(byte) * factor;
+      byte = static_cast<char>(carry);
+      carry >>= 8;
+    }
+  };
+  for (const char digit : digits.substr(negative ? 1 : 0)) {
+    if (digit < '0' || digit > '9') malformed(digits);
+    multiply_add(10, digit - '0');
+  }
+  if (negative) {
+    for (char& byte : bytes) byte = static_cast<char>(~byte);
+    multiply_add(1, 1);
+  }
+  return bytes;
+}
+
+std::optional<std::int64_t> narrow_integer(std::string_view bytes) {
+  if (bytes.empty()) return 0;
+  const bool negative = (bytes.back() & 0x80) != 0;
+  std::int64_t value = negative ? -1 : 0;
+  const std::size_t low = std::min(bytes.size(), sizeof value);
+  std::memcpy(&value, bytes.data(), low);
+  const bool fits =
+      (value < 0) == negative &&
+      bytes.find_first_not_of(negative ? '\xff' : '\0', low) == std::string_view::npos;
+  return fits ? std::optional(value) : std::nullopt;
+}
+
+double parse_float(std::string_view text) {
+  double value = 0;
+  if (text.empty() || std::from_chars(text.begin(), text.end(), value).ptr != text.end()) {
+    malformed(text);
+  }
+  return value;
+}
+
+std::string parse_string_literal(std::string_view literal) {
+  if (literal.size() < 2 || literal.front() != literal.back() ||
+      (literal.front() != '\'' && literal.front() != '"')) {
+    malformed(literal);
+  }
+  const std::string_view body = literal.substr(1, literal.size() - 2);
+  std::string bytes;
+  for (std::size_t i = 0; i < body.size(); ++i) {
+    if (body[i] != '\\') {
+      bytes += body[i];
+      continue;
+    }
+    if (++i == body.size()) malformed(literal);
+    // These are all that repr() writes.
+    switch (body[i]) {
+      case 'n': bytes += '\n'; break;
+      case 'r': bytes += '\r'; break;
+      case 't': bytes += '\t'; break;
+      case '\\':
+      case '\'':
+      case '"': bytes += body[i]; break;
+      case 'x':
+        bytes += static_cast<char>(parse_hex(body, i + 1, 2));
+        i += 2;
+        break;
+      default: malformed(literal);
+    }
+  }
+  return bytes;
+}
+
+std::string parse_raw_unicode(std::string_view escaped) {
+  std::string text;
+  for (std::size_t i = 0; i < escaped.size(); ++i) {
+    const std::string_view next = escaped.substr(i, 2);
+    std::uint32_t code = static_cast<unsigned char>(escaped[i]);
+    if (next == "\\u" || next == "\\U") {
+      const std::size_t digits = next == "\\u" ? 4 : 8;
+      code = parse_hex(escaped, i + 2, digits);
+      if (code > 0x10FFFF) malformed(escaped);
+      i += 1 + digits;
+    }
+    append_utf8(text, code);
+  }
+  return text;
+}
+
+std::string latin1_to_utf8(std::string_view bytes) {
+  // Without a branch for each byte: NumPy arrays come through here, and their bytes are random.
+  std::string text(2 * bytes.size() + 1, '\0');
+  char* out = text.data();
+  for (const char byte : bytes) {
+    const unsigned code = static_cast<unsigned char>(byte);
+    out[0] = static_cast<char>(code < 0x80 ? code : 0xC0 | code >> 6);
+    out[1] = static_cast<char>(code & 0xBF);
+    out += 1 + (code >> 7);
+  }
+  text.resize(out - text.data());
+  return text;
+}
+
+std::optional<std::string> utf8_to_latin1(std::string_view text) {
+  std::string bytes(text.size(), '\0');
+  char* out = bytes.data();
+  unsigned lead = 0;  // The previous byte, if it began a pair.
+  bool valid = true;
+  for (const char byte : text) {
+    const unsigned code = static_cast<unsigned char>(byte);
+    const bool is_lead = (code & 0xFE) == 0xC2;
+    valid &= lead != 0 ? (code & 0xC0) == 0x80 : code < 0x80 || is_lead;
+    *out = static_cast<char>(code | (lead & 1) << 6);
+    out += is_lead ? 0 : 1;
+    lead = is_lead ? code : 0;
+  }
+  if (!valid || lead != 0) return std::nullopt;
+  bytes.resize(out - bytes.data());
+  return bytes;
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,126 @@
+#include <atomic>
+#include <unordered_map>
+
+#include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "formats/pickle/reader.hpp"
+#include "formats/torch/files.hpp"
+#include "formats/torch/pickle.hpp"
+#include "io/source_storage.hpp"
+
+// A legacy file is five pickles (a magic number, a version, facts about the system, the value and
+// the list of storage keys), then each storage as an element count and little-endian elements.
+namespace tensorkeep {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::string_view kMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"sv;
+constexpr std::string_view kMagicInDecimal = "119547037146038801333356";
+constexpr std::int64_t kVersion = 1001;
+
+/// Where a storage lies, which is known only after the value's pickle.
+struct Placement {
+  std::string key;
+  std::uint64_t size = 0;
+  std::uint64_t count = 0;
+  std::uint64_t offset = 0;
+  std::atomic<bool> checked = false;
+};
+
+StoragePtr storage_at(const SourcePtr& source, const std::shared_ptr<Placement>& place) {
+  const auto locate = [source, place] {
+    if (!place->checked &&
+        get<std::uint64_t>(source->read_string(place->offset - 8, 8), 0) != place->count) {
+      throw CorruptError(fmt::format("storage {} is damaged: its size is not the one declared",
+                                     in_quotes(place->key)));
+    }
+    place->checked = true;
+    return place->offset;
+  };
+  return std::make_shared<SourceStorage>(source, locate, place->size, "storage " + place->key);
+}
+
+/// Adds the file's value to `graph`. Returns it, and where the file ends.
+std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& graph, Budget& budget) {
+  Cursor input(*source);
+  Graph framing;
+  const auto* magic = read_pickle(input, framing, {.budget = &budget})->as<BigInt>();
+  if (!magic || magic->bytes != kMagic) throw CorruptError("its magic number is damaged");
+  const auto* version = read_pickle(input, framing, {.budget = &budget})->as<std::int64_t>();
+  if (!version || *version != kVersion) {
+    throw FormatError("it is a legacy torch file of an unknown version");
+  }
+  read_pickle(input, framing, {.budget = &budget});
+
+  std::unordered_map<std::string, std::shared_ptr<Placement>> unplaced;
+  const auto open_storage = [&](const std::string& key, std::uint64_t size, std::uint64_t count) {
+    const auto place = unplaced[key] = std::make_shared<Placement>();
+    place->key = key;
+    place->size = size;
+    place->count = count;
+    return storage_at(source, place);
+  };
+  Node* root = read_torch_pickle(input, graph, {.open_storage = open_storage, .budget = &budget});
+
+  const Items* keys = sequence_of(*read_pickle(input, framing, {.budget = &budget}));
+  if (!keys || keys->size() != unplaced.size())
+    throw CorruptError("its list of storages is damaged");
+  std::uint64_t end = input.position();
+  for (const Node* key : *keys) {
+    const auto entry = unplaced.extract(storage_key(*key));
+    if (entry.empty()) throw CorruptError("its list of storages is damaged");
+    Placement& place = *entry.mapped();
+    source->require(end, 8 + place.size);
+    place.offset = end + 8;
+    end = place.offset + place.size;
+  }
+  return {root, end};
+}
+
+}  // namespace
+
+bool has_legacy_magic(const Source& source) {
+  const std::string head = source.read_string(0, std::min<std::uint64_t>(source.size(), 32));
+  // After PROTO and LONG1, with a FRAME between them from protocol 4 on; or after LONG.
+  const auto at = [&](std::size_t offset, std::string_view magic) {
+    return head.size() > offset && std::string_view(head).substr(offset).starts_with(magic);
+  };
+  return at(4, kMagic) || at(13, kMagic) || at(1, kMagicInDecimal);
+}
+
+File read_pickle_stream(const SourcePtr& source) {
+  File file{.format = has_legacy_magic(*source) ? Format::TorchLegacy : Format::Pickle};
+  Budget budget(source->size());
+
+  // Pickled without torch.save, each storage is a whole legacy file inside a bytes value.
+  std::unordered_map<const Node*, Node*> embedded;
+  const auto open_embedded = [&](Node& node) {
+    const Object& call = *node.as<Object>();
+    const Name* name = call.callee_name();
+    if (!name || !name->is("torch.storage", "_load_from_bytes") || call.arguments().size() != 1)
+      return;
+    const Node* bytes = call.arguments().front();
+    if (!bytes->is<Bytes>()) return;
+    Node*& storage = embedded[bytes];
+    if (!storage) {
+      storage =
+          read_legacy(storage_source(own(bytes->as<Bytes>()->data)), file.graph, budget).first;
+    }
+    if (const auto* raw = storage->as<Tensor>()) node.set(*raw);
+  };
+
+  Node* root = nullptr;
+  if (file.format == Format::TorchLegacy) {
+    std::tie(root, file.size) = read_legacy(source, file.graph, budget);
+  } else {
+    Cursor input(*source);
+    root = read_torch_pickle(input, file.graph, {.on_object = open_embedded, .budget = &budget});
+    file.size = input.position();
+  }
+  file.graph.set_root(root);
+  return file;
+}
+
+}  // namespace tensorkeep

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/little_endian.hpp"
+#include "io/source.hpp"
+
+namespace tensorkeep {
+
+/// Reads a Source front to back through a buffer. Reading past the end throws CorruptError.
+class Cursor {
+ public:
+  explicit Cursor(const Source& source) : source_(source) {}
+
+  std::uint64_t position() const { return buffer_start_ + used_; }
+
+  std::uint64_t remaining() const { return source_.size() - position(); }
+
+  template <std::integral T>
+  T number() {
+    if (buffer_.size() - used_ < sizeof(T)) refill(sizeof(T));
+    used_ += sizeof(T);
+    return get<T>(buffer_, used_ - sizeof(T));
+  }
+
+  std::string bytes(std::uint64_t count);
+  void skip(std::uint64_t count);
+
+  /// The bytes up to the next newline, which is skipped.
+  std::string line();
+
+ private:
+  void refill(std::size_t at_least);
+
+  const Source& source_;
+  std::string buffer_;
+  std::uint64_t buffer_start_ = 0;
+  std::size_t used_ = 0;
+};
+
+}  // namespace tensorkeep

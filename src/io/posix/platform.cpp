@@ -1,0 +1,179 @@
+#include "io/posix/platform.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <fstream>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#ifdef __linux__
+#include <linux/magic.h>
+#include <sched.h>
+#include <sys/vfs.h>
+#include <sys/xattr.h>
+#endif
+
+namespace tensorkeep::platform {
+
+namespace fs = std::filesystem;
+
+Descriptor::~Descriptor() {
+  if (fd_ >= 0) ::close(fd_);
+}
+
+void throw_errno(const std::string& action, const fs::path& path) {
+  throw fs::filesystem_error(action, path, std::error_code(errno, std::generic_category()));
+}
+
+CacheProbe::~CacheProbe() {
+  if (!mapping_.empty()) ::munmap(mapping_.data(), mapping_.size());
+}
+
+#ifdef __linux__
+
+namespace {
+
+bool portable_only() {
+  static const bool portable = [] {
+    const char* setting = std::getenv("TENSORKEEP_PORTABLE_IO");
+    return setting && std::string_view(setting) == "1";
+  }();
+  return portable;
+}
+
+std::string proc_path(const Descriptor& file) {
+  return "/proc/self/fd/" + std::to_string(file.get());
+}
+
+std::size_t page_size() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+// Advice covers whole pages, so it is given for those that lie entirely inside `memory`.
+void advise(std::span<std::byte> memory, int advice) {
+  const std::size_t page = page_size();
+  const std::size_t skip = -reinterpret_cast<std::uintptr_t>(memory.data()) % page;
+  if (portable_only() || memory.size() < skip + page) return;
+  ::madvise(memory.data() + skip, (memory.size() - skip) / page * page, advice);
+}
+
+// A container sees its own control group at the root: version 2, or else version 1.
+unsigned cpu_quota() {
+  long long quota = 0;
+  long long period = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? static_cast<unsigned>((quota + period - 1) / period) : ~0U;
+}
+
+}  // namespace
+
+Descriptor reopen_direct(const Descriptor& file, int access_mode) {
+  if (portable_only()) return {};
+  return Descriptor(::open(proc_path(file).c_str(), access_mode | O_DIRECT | O_CLOEXEC));
+}
+
+Descriptor create_unnamed(const fs::path& directory) {
+  if (portable_only()) return {};
+  Descriptor file(::open(directory.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666));
+  // Without /proc the file could never be given a name.
+  if (file && ::access(proc_path(file).c_str(), F_OK) != 0) return {};
+  return file;
+}
+
+bool link_unnamed(const Descriptor& file, const fs::path& path) {
+  return ::linkat(AT_FDCWD, proc_path(file).c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) ==
+         0;
+}
+
+bool is_descriptor_link(const fs::path& link) {
+  struct statfs file_system{};
+  return ::statfs(link.parent_path().c_str(), &file_system) == 0 &&
+         file_system.f_type == PROC_SUPER_MAGIC;
+}
+
+bool preallocate(const Descriptor& file, std::uint64_t size) {
+  if (portable_only() || ::fallocate(file.get(), 0, 0, static_cast<off_t>(size)) == 0) return true;
+  return errno != ENOSPC && errno != EDQUOT && errno != EFBIG;
+}
+
+void start_writeback(const Descriptor& file, std::uint64_t offset, std::uint64_t size) {
+  if (portable_only()) return;
+  ::sync_file_range(file.get(), static_cast<off_t>(offset), static_cast<off_t>(size),
+                    SYNC_FILE_RANGE_WRITE);
+}
+
+void copy_access_list(const fs::path& from, const Descriptor& to) {
+  constexpr const char* kName = "system.posix_acl_access";
+  std::vector<char> list(std::size_t{64} << 10);
+  const ssize_t size = ::getxattr(from.c_str(), kName, list.data(), list.size());
+  if (size > 0) {
+    ::fsetxattr(to.get(), kName, list.data(), static_cast<std::size_t>(size), 0);
+  } else {
+    ::fremovexattr(to.get(), kName);
+  }
+}
+
+CacheProbe::CacheProbe(const Descriptor& file, std::uint64_t size) {
+  if (portable_only()) return;
+  void* address = ::mmap(nullptr, size, PROT_NONE, MAP_SHARED, file.get(), 0);
+  if (address != MAP_FAILED) mapping_ = {static_cast<std::byte*>(address), size};
+}
+
+bool CacheProbe::is_cached(std::uint64_t offset, std::uint64_t size) const {
+  if (mapping_.empty()) return true;
+  constexpr std::uint64_t kSamples = 5;
+  std::uint64_t cached = 0;
+  for (std::uint64_t i = 0; i < kSamples; ++i) {
+    const std::uint64_t at = offset + size / (2 * kSamples) * (2 * i + 1);
+    unsigned char status = 1;
+    ::mincore(mapping_.data() + at - at % page_size(), 1, &status);
+    cached += status & 1U;
+  }
+  return cached > kSamples / 2;
+}
+
+void advise_huge_pages(std::span<std::byte> memory) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  if (memory.size() >= kHugePage) advise(memory, MADV_HUGEPAGE);
+}
+
+void prefault(std::span<std::byte> memory) {
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older C libraries lack.
+  constexpr std::size_t kWorthACall = std::size_t{64} << 10;
+  if (memory.size() >= kWorthACall) advise(memory, kPopulateWrite);
+}
+
+unsigned available_cpus() {
+  static const unsigned quota = cpu_quota();
+  cpu_set_t cpus;
+  const unsigned allowed = ::sched_getaffinity(0, sizeof cpus, &cpus) == 0
+                               ? static_cast<unsigned>(CPU_COUNT(&cpus))
+                               : std::thread::hardware_concurrency();
+  return std::max(1U, std::min(allowed, quota));
+}
+
+#else
+
+Descriptor reopen_direct(const Descriptor&, int) { return {}; }
+Descriptor create_unnamed(const fs::path&) { return {}; }
+bool link_unnamed(const Descriptor&, const fs::path&) { return false; }
+bool is_descriptor_link(const fs::path&) { return false; }
+bool preallocate(const Descriptor&, std::uint64_t) { return true; }
+void start_writeback(const Descriptor&, std::uint64_t, std::uint64_t) {}
+void copy_access_list(const fs::path&, const Descriptor&) {}
+CacheProbe::CacheProbe(const Descriptor&, std::uint64_t) {}
+bool CacheProbe::is_cached(std::uint64_t, std::uint64_t) const { return true; }
+void advise_huge_pages(std::span<std::byte>) {}
+void prefault(std::span<std::byte>) {}
+unsigned available_cpus() { return std::max(1U, std::thread::hardware_concurrency()); }
+
+#endif
+
+}  // namespace tensorkeep::platform

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cerrno>
+#include <filesystem>
+#include <span>
+
+#include <unistd.h>
+
+#include "io/parallel.hpp"
+#include "io/posix/platform.hpp"
+
+namespace tensorkeep {
+
+/// Makes a system call, again if a signal interrupts it, and throws if it fails.
+template <class Call>
+auto checked_call(const char* action, const std::filesystem::path& path, const Call& call) {
+  for (;;) {
+    const auto result = call();
+    if (result >= 0) return result;
+    if (errno != EINTR) platform::throw_errno(action, path);
+    InterruptScope::poll_now();
+  }
+}
+
+/// Pipes, and some file systems, have nothing to sync and say so with EINVAL.
+inline void sync(const platform::Descriptor& file, const std::filesystem::path& path) {
+  checked_call("cannot sync", path,
+               [&] { return ::fsync(file.get()) == 0 || errno == EINVAL ? 0 : -1; });
+}
+
+/// Writes all of `bytes` at the file's position.
+inline void write_all(const platform::Descriptor& file, std::span<const std::byte> bytes,
+                      const std::filesystem::path& path) {
+  while (!bytes.empty()) {
+    bytes = bytes.subspan(checked_call(
+        "cannot write", path, [&] { return ::write(file.get(), bytes.data(), bytes.size()); }));
+    // A signal that arrives after the first byte shows only as a short write.
+    if (!bytes.empty()) InterruptScope::poll_now();
+  }
+}
+
+}  // namespace tensorkeep

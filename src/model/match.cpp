@@ -1,0 +1,182 @@
+#include "tensorkeep/match.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <span>
+#include <unordered_map>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/text.hpp"
+
+namespace tensorkeep {
+namespace {
+
+using Segments = std::vector<std::string_view>;
+using Keys = std::vector<const WeightKey*>;
+
+Segments split(std::string_view name) {
+  Segments segments;
+  for (std::size_t dot = 0; dot != std::string_view::npos; name.remove_prefix(dot + 1)) {
+    dot = name.find('.');
+    segments.push_back(name.substr(0, dot));
+  }
+  return segments;
+}
+
+// DataParallel and DistributedDataParallel add the first; torch.compile adds the second.
+bool is_wrapper(std::string_view segment) { return segment == "module" || segment == "_orig_mod"; }
+
+std::string without_wrappers(std::string_view name) {
+  Segments segments = split(name);
+  segments.erase(std::remove_if(segments.begin(), segments.end() - 1, is_wrapper),
+                 segments.end() - 1);
+  return fmt::format("{}", fmt::join(segments, "."));
+}
+
+// The wrappers around a whole model: those that all of its keys start with.
+std::string outer_wrappers(const std::vector<WeightKey>& keys) {
+  std::string prefix;
+  if (keys.empty()) return prefix;
+  for (const std::string_view segment : split(keys.front().name)) {
+    const std::string longer = fmt::format("{}{}.", prefix, segment);
+    const auto is_inside = [&](const WeightKey& key) { return key.name.starts_with(longer); };
+    if (!is_wrapper(segment) || !std::ranges::all_of(keys, is_inside)) break;
+    prefix = longer;
+  }
+  return prefix;
+}
+
+// Each saved key's name in the module. A submodule may really be called "module", so inner wrappers
+// are ignored only for keys that have no exact match and then have just one.
+std::vector<std::string> translate(const std::vector<WeightKey>& saved,
+                                   const std::vector<WeightKey>& module) {
+  std::set<std::string_view> unclaimed;
+  for (const WeightKey& key : module) unclaimed.insert(key.name);
+  const bool all_exact = std::ranges::all_of(
+      saved, [&](const WeightKey& key) { return unclaimed.contains(key.name); });
+  const std::size_t strip = all_exact ? 0 : outer_wrappers(saved).size();
+  const std::string prefix = all_exact ? "" : outer_wrappers(module);
+
+  std::vector<std::string> names;
+  std::map<std::string, std::vector<std::size_t>> unmatched;
+  for (const WeightKey& key : saved) {
+    names.push_back(prefix + key.name.substr(strip));
+    if (unclaimed.erase(names.back()) == 0) {
+      unmatched[without_wrappers(key.name)].push_back(names.size() - 1);
+    }
+  }
+  std::map<std::string, Segments> vacant;
+  for (const std::string_view name : unclaimed) vacant[without_wrappers(name)].push_back(name);
+  for (const auto& [bare, indices] : unmatched) {
+    const Segments& places = vacant[bare];
+    if (indices.size() == 1 && places.size() == 1) names[indices.front()] = places.front();
+  }
+  return names;
+}
+
+struct Rename {
+  std::string from;
+  std::string to;
+  std::size_t shared = 0;  ///< Segments that the two keys have in common, at their start and end.
+};
+
+Rename difference(std::string_view saved, std::string_view wanted) {
+  const Segments a = split(saved);
+  const Segments b = split(wanted);
+  const std::size_t most = std::min(a.size(), b.size());
+  std::size_t tail = 0;
+  while (tail < most && a[a.size() - 1 - tail] == b[b.size() - 1 - tail]) ++tail;
+  std::size_t head = 0;
+  while (head + tail < most && a[head] == b[head]) ++head;
+  const auto middle = [&](const Segments& all) {
+    return fmt::format("{}",
+                       fmt::join(std::span(all).subspan(head, all.size() - head - tail), "."));
+  };
+  return {middle(a), middle(b), head + tail};
+}
+
+// Each missing key votes for the change that turns the most similar unexpected key into it.
+std::string suggest_rename(const Keys& missing, const Keys& unexpected) {
+  constexpr std::size_t kVoters = 50;
+  std::map<std::pair<std::string, std::string>, int> votes;
+  for (const WeightKey* wanted : std::span(missing).first(std::min(kVoters, missing.size()))) {
+    Rename best;
+    for (const WeightKey* saved : unexpected) {
+      if (saved->shape != wanted->shape) continue;
+      Rename rename = difference(saved->name, wanted->name);
+      if (rename.shared > best.shared || (best.shared == 0 && unexpected.size() == 1)) {
+        best = std::move(rename);
+      }
+    }
+    if (!best.from.empty() || !best.to.empty()) ++votes[{best.from, best.to}];
+  }
+  if (votes.empty()) return "";
+  const auto& [from, to] =
+      std::ranges::max_element(votes, {}, [](const auto& vote) { return vote.second; })->first;
+  if (from.empty()) return fmt::format("\nThe file's keys seem to lack {}.", in_quotes(to));
+  if (to.empty())
+    return fmt::format("\nThe file's keys seem to have an extra {}.", in_quotes(from));
+  return fmt::format("\nWas {} renamed to {}?", in_quotes(from), in_quotes(to));
+}
+
+std::string section(std::string_view title, const std::vector<std::string>& lines) {
+  constexpr std::size_t kMostListed = 10;
+  if (lines.empty()) return "";
+  const auto listed = std::span(lines).first(std::min(kMostListed, lines.size()));
+  return fmt::format("\n  {} ({}): {}{}", title, lines.size(), fmt::join(listed, ", "),
+                     listed.size() < lines.size() ? ", ..." : "");
+}
+
+std::vector<std::string> quoted_names(const Keys& keys) {
+  std::vector<std::string> names;
+  for (const WeightKey* key : keys) names.push_back(in_quotes(key->name));
+  return names;
+}
+
+}  // namespace
+
+WeightMatch match_weights(const std::vector<WeightKey>& saved,
+                          const std::vector<WeightKey>& module) {
+  WeightMatch match;
+  match.names = translate(saved, module);
+  std::unordered_map<std::string_view, const WeightKey*> unfilled;
+  for (const WeightKey& key : module) unfilled[key.name] = &key;
+
+  Keys unexpected;
+  std::vector<std::string> shapes;
+  std::set<std::size_t> filled_ties;
+  for (std::size_t i = 0; i < saved.size(); ++i) {
+    const auto entry = unfilled.extract(match.names[i]);
+    if (entry.empty()) {
+      unexpected.push_back(&saved[i]);
+      match.unexpected.push_back(saved[i].name);
+      continue;
+    }
+    const WeightKey& target = *entry.mapped();
+    filled_ties.insert(target.tie);
+    const std::optional<Shape>& shape = saved[i].shape;
+    // Before torch 0.4 there were no scalars, and torch still loads [1] into one.
+    if (!target.shape || shape == target.shape || (target.shape->empty() && shape == Shape{1}))
+      continue;
+    match.misshapen.push_back(target.name);
+    shapes.push_back(fmt::format("{} is {} in the file and {} in the module",
+                                 in_quotes(target.name),
+                                 shape ? fmt::format("{}", *shape) : "no tensor", *target.shape));
+  }
+
+  Keys missing;
+  for (const WeightKey& key : module) {
+    if (!unfilled.contains(key.name) || (key.tie != 0 && filled_ties.contains(key.tie))) continue;
+    missing.push_back(&key);
+    match.missing.push_back(key.name);
+  }
+  match.report = section("missing from the file", quoted_names(missing)) +
+                 section("unexpected in the file", quoted_names(unexpected)) +
+                 section("misshapen", shapes) + suggest_rename(missing, unexpected);
+  return match;
+}
+
+}  // namespace tensorkeep

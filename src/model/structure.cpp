@@ -1,0 +1,100 @@
+#include "model/structure.hpp"
+
+#include <map>
+#include <tuple>
+#include <unordered_map>
+
+#include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "tensorkeep/error.hpp"
+#include "value/walk.hpp"
+
+namespace tensorkeep {
+namespace {
+
+bool is_plain_view(const Tensor* tensor) {
+  return tensor && tensor->layout == Layout::Strided && tensor->storage && tensor->parts.empty() &&
+         !tensor->conjugated && !tensor->negated;
+}
+
+auto view_of(const Tensor& tensor) {
+  return std::tuple(tensor.storage.get(), tensor.offset, tensor.dtype, tensor.shape,
+                    tensor.strides);
+}
+
+// _make_skeleton_class(metaclass, name, bases, {"__module__": module}, ...)
+std::optional<Name> name_of_pickled_class(const Object& object) {
+  const Name* maker = object.callee_name();
+  const Items& args = object.arguments();
+  if (!maker || !maker->module.starts_with("cloudpickle") ||
+      maker->qualname != "_make_skeleton_class" || args.size() < 4 || !args[1]->is<Text>() ||
+      !args[3]->is<Dict>()) {
+    return std::nullopt;
+  }
+  const Node* module = args[3]->as<Dict>()->find("__module__");
+  return Name{module && module->is<Text>() ? module->as<Text>()->utf8 : "__main__",
+              args[1]->as<Text>()->utf8};
+}
+
+}  // namespace
+
+Node* hollow_out(Graph& graph, Node& module, const Dict& weights) {
+  std::map<decltype(view_of({})), Node*> keys;
+  for (const auto& [key, value] : weights.pairs) {
+    if (is_plain_view(value->as<Tensor>())) keys.try_emplace(view_of(*value->as<Tensor>()), key);
+  }
+  List holes;
+  for (Node* node : reachable({&module})) {
+    auto* tensor = node->as<Tensor>();
+    const auto found = is_plain_view(tensor) ? keys.find(view_of(*tensor)) : keys.end();
+    if (found == keys.end()) continue;
+    tensor->storage = nullptr;
+    tensor->offset = 0;
+    tensor->device = "meta";
+    holes.items.push_back(graph.add(Tuple{{found->second, node}}));
+  }
+  return graph.add(std::move(holes));
+}
+
+void fill_holes(const Items& holes, const Dict& weights) {
+  std::unordered_map<std::string_view, const Tensor*> by_key;
+  for (const auto& [key, value] : weights.pairs) {
+    if (const auto* text = key->as<Text>()) by_key[text->utf8] = value->as<Tensor>();
+  }
+  for (const Node* entry : holes) {
+    const Items* pair = sequence_of(*entry);
+    if (!pair || pair->size() != 2 || !pair->front()->is<Text>() || !pair->back()->is<Tensor>()) {
+      throw CorruptError("its list of weights is malformed");
+    }
+    const std::string& key = pair->front()->as<Text>()->utf8;
+    Tensor& hole = *pair->back()->as<Tensor>();
+    const Tensor* weight = by_key[key];
+    if (!is_plain_view(weight) || hole.layout != Layout::Strided || !hole.parts.empty() ||
+        weight->shape != hole.shape) {
+      throw CorruptError(
+          fmt::format("the weight {} is missing from its state dict, or has another shape there",
+                      in_quotes(key)));
+    }
+    hole.dtype = weight->dtype;
+    hole.strides = weight->strides;
+    hole.offset = weight->offset;
+    hole.storage = weight->storage;
+    hole.device = weight->device;
+  }
+}
+
+Graph with_classes_by_name(Graph& graph) {
+  for (Node& node : graph.nodes()) {
+    const auto* object = node.as<Object>();
+    if (auto name = object ? name_of_pickled_class(*object) : std::nullopt) {
+      node.set(std::move(*name));
+    }
+  }
+  // The copy leaves out the classes' code, which nothing reaches any more.
+  Graph result;
+  result.set_root(Copier(result).copy(*graph.root()));
+  return result;
+}
+
+}  // namespace tensorkeep
