@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 import tensorkeep as tk
-import tensorkeep._buffers  # What the first load would import.
+import tensorkeep._torch._buffers  # What the first load would import.
 
 LIBRARY = Path(__file__).parent.parent / "build" / "bare.so"
 

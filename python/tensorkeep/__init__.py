@@ -11,10 +11,10 @@ from tensorkeep._errors import (
     UnsavableError,
     UntrustedError,
 )
-from tensorkeep._opaque import Opaque
 from tensorkeep._state_dict import StateDict
 from tensorkeep._store import Store
 from tensorkeep._tensor_file import TensorFile, open
+from tensorkeep._trust._opaque import Opaque
 
 __version__: str = _core.VERSION
 

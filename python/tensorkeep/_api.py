@@ -6,19 +6,21 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from tensorkeep import _core, _files, _reduce
-from tensorkeep._build import materialize
+from tensorkeep import _core
 from tensorkeep._errors import FormatError, MismatchError, about
-from tensorkeep._files import File
+from tensorkeep._graph import _reduce
+from tensorkeep._graph._build import materialize
+from tensorkeep._io import _files
+from tensorkeep._io._files import File
+from tensorkeep._io._urls import StorageOptions
 from tensorkeep._names import dotted_name, is_instance
-from tensorkeep._trust import Policy, Unknown, require_data
-from tensorkeep._urls import StorageOptions
+from tensorkeep._trust._policy import Policy, Unknown, require_data
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from tensorkeep._devices import MapLocation
-    from tensorkeep._into import LoadedKeys
+    from tensorkeep._torch._devices import MapLocation
+    from tensorkeep._torch._into import LoadedKeys
 
 T = TypeVar("T")
 
@@ -168,8 +170,8 @@ def load_into(
     The module is handed only data, the classes that its own state dict has, and what is `trusted`.
     Returns the missing and unexpected keys, which are errors unless `strict` is False.
     """
-    from tensorkeep._into import fill_module
-    from tensorkeep._weights import FileWeights
+    from tensorkeep._graph._weights import FileWeights
+    from tensorkeep._torch._into import fill_module
 
     with _files.parsed(f, verify, storage_options) as (root, _):
         weights = FileWeights(_core.find_weights(root, key), Policy(trusted), verify)

@@ -7,15 +7,16 @@ import dataclasses
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensorkeep import _core, _instances
+from tensorkeep import _core
 from tensorkeep._errors import CorruptError, FormatError, MismatchError, UnsavableError
 from tensorkeep._names import dotted_name
+from tensorkeep._trust import _instances
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from tensorkeep._borrow import Loan
-    from tensorkeep._trust import Policy
+    from tensorkeep._torch._borrow import Loan
+    from tensorkeep._trust._policy import Policy
 
 M = TypeVar("M", bound="nn.Module")
 
@@ -57,7 +58,7 @@ class Checkpoint(Mapping[str, Any]):
         loss: Any = None,
         extra: Any = None,
     ) -> None:
-        from tensorkeep import _borrow, _rng
+        from tensorkeep._torch import _borrow, _rng
 
         holders = (module, optimizer, scheduler)
         states = [h if h is None or isinstance(h, Mapping) else h.state_dict() for h in holders]
@@ -119,7 +120,7 @@ class Checkpoint(Mapping[str, Any]):
 
     def snapshot(self) -> Checkpoint:
         """A copy that owns its tensors, and so stays valid while training goes on."""
-        from tensorkeep._borrow import clone_all
+        from tensorkeep._torch._borrow import clone_all
 
         self._check_loans()
         copy = object.__new__(Checkpoint)
@@ -140,7 +141,8 @@ class Checkpoint(Mapping[str, Any]):
 
         The random generators are restored too, unless `rng` is False or another rank saved them.
         """
-        from tensorkeep import _borrow, _into, _rng, _weights
+        from tensorkeep._graph import _weights
+        from tensorkeep._torch import _borrow, _into, _rng
 
         self._check_loans()
         for name, target in zip(_STATE_DICTS, (module, optimizer, scheduler), strict=True):

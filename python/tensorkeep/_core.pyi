@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Literal, TypeAlias, final
 
-from tensorkeep._build import Hooks
-from tensorkeep._remote import Download, Upload
-from tensorkeep._streams import Reader, Writer
-from tensorkeep._urls import Folder
+from tensorkeep._graph._build import Hooks
+from tensorkeep._io._remote import Download, Upload
+from tensorkeep._io._streams import Reader, Writer
+from tensorkeep._io._urls import Folder
 
 _Shape: TypeAlias = tuple[int, ...]
 # An address, `write(offset, bytes)`, which is called on any thread, or None to verify alone.

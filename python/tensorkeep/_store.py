@@ -9,7 +9,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, TypeAlias
 
-from tensorkeep import _api, _core, _reduce, _urls
+from tensorkeep import _api, _core
+from tensorkeep._graph import _reduce
+from tensorkeep._io import _urls
 
 Mode: TypeAlias = Literal["min", "max"]
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Self
 
-from tensorkeep import _core, _files
-from tensorkeep._build import materialize
+from tensorkeep import _core
 from tensorkeep._errors import about
-from tensorkeep._trust import Policy
-from tensorkeep._urls import StorageOptions
+from tensorkeep._graph._build import materialize
+from tensorkeep._io import _files
+from tensorkeep._io._urls import StorageOptions
+from tensorkeep._trust._policy import Policy
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tensorkeep._devices import MapLocation
+    from tensorkeep._torch._devices import MapLocation
 
 
 class TensorFile(Mapping[str, "Tensor"]):

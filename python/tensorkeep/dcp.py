@@ -13,10 +13,10 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
-from tensorkeep._dcp_reader import LoadPlanner, StorageReader
-from tensorkeep._dcp_writer import CheckpointId, StorageWriter
+from tensorkeep._dcp._reader import LoadPlanner, StorageReader
+from tensorkeep._dcp._writer import CheckpointId, StorageWriter
 from tensorkeep._errors import Error
-from tensorkeep._urls import StorageOptions
+from tensorkeep._io._urls import StorageOptions
 
 __all__ = ["LoadPlanner", "StorageReader", "StorageWriter", "async_save", "load", "save"]
 

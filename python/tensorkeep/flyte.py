@@ -16,17 +16,17 @@ from flytekit.models.core.types import BlobType
 from flytekit.models.literals import Blob, BlobMetadata, Literal, Scalar
 from flytekit.models.types import LiteralType
 
-from tensorkeep import _flyte_fields, _flyte_types
 from tensorkeep._checkpoint import Checkpoint
-from tensorkeep._flyte_host import Host, failing_as, register_first
-from tensorkeep._flyte_types import KINDS, Kind, Options
+from tensorkeep._flyte import _fields, _types
+from tensorkeep._flyte._host import Host, failing_as, register_first
+from tensorkeep._flyte._types import KINDS, Kind, Options
 
 __all__ = ["Hashed", "Options", "load_checkpoint", "save_checkpoint"]
 
 T = TypeVar("T")
 
 #: An output that later tasks cache by its content: `-> Hashed[torch.Tensor]`.
-Hashed: TypeAlias = Annotated[T, HashMethod(_flyte_types.content_hash)]
+Hashed: TypeAlias = Annotated[T, HashMethod(_types.content_hash)]
 
 
 def save_checkpoint(checkpoint: Checkpoint) -> None:
@@ -82,7 +82,7 @@ class _Transformer(TypeTransformer):  # type: ignore[misc]
 
     def assert_type(self, t: Any, v: object) -> None:
         with failing_as(TypeTransformerFailedError):
-            _flyte_types.check(v, t)
+            _types.check(v, t)
 
     def to_literal(
         self, ctx: FlyteContext, python_val: object, python_type: Any, expected: LiteralType
@@ -96,11 +96,11 @@ class _Transformer(TypeTransformer):  # type: ignore[misc]
         if not scalar or not (scalar.blob or scalar.binary):
             raise TypeTransformerFailedError(f"expected the blob of a {self.name}, but got {lv}")
         with failing_as(TypeTransformerFailedError):
-            uri = scalar.blob.uri if scalar.blob else _flyte_fields.uri_in(scalar.binary.value)
+            uri = scalar.blob.uri if scalar.blob else _fields.uri_in(scalar.binary.value)
             return _Flytekit(ctx).get(uri, expected_python_type)
 
     def to_html(self, ctx: FlyteContext, python_val: object, expected_python_type: Any) -> str:
-        return _flyte_types.summary(python_val)
+        return _types.summary(python_val)
 
 
 def _register() -> None:
@@ -108,7 +108,7 @@ def _register() -> None:
     register_first(
         TypeEngine._REGISTRY, transformers | {PyTorchCheckpoint: transformers[Checkpoint]}
     )
-    _flyte_fields.add_host(
+    _fields.add_host(
         lambda: FlyteContext.current_context().execution_state.mode is not None, _Flytekit
     )
 

@@ -18,10 +18,10 @@ from flyte.types import TypeEngine, TypeTransformer, TypeTransformerFailedError
 from flyteidl2.core.literals_pb2 import Blob, BlobMetadata, Literal, Scalar
 from flyteidl2.core.types_pb2 import BlobType, LiteralType
 
-from tensorkeep import _flyte_fields, _flyte_types
 from tensorkeep._checkpoint import Checkpoint
-from tensorkeep._flyte_host import Host, failing_as, register_first
-from tensorkeep._flyte_types import KINDS, Kind, Options
+from tensorkeep._flyte import _fields, _types
+from tensorkeep._flyte._host import Host, failing_as, register_first
+from tensorkeep._flyte._types import KINDS, Kind, Options
 
 __all__ = ["Options", "load_checkpoint", "report", "save_checkpoint"]
 
@@ -40,7 +40,7 @@ def load_checkpoint(options: Options | None = None) -> Checkpoint | None:
 
 def report(value: object, tab: str = "tensorkeep") -> None:
     """Add a summary of `value` to the report of a task that has `report=True`."""
-    flyte.report.get_tab(tab).log(_flyte_types.summary(value))
+    flyte.report.get_tab(tab).log(_types.summary(value))
 
 
 def _wait_for(operation: Awaitable[T]) -> T:
@@ -99,7 +99,7 @@ class _Transformer(TypeTransformer[Any]):
 
     def assert_type(self, t: Any, v: object) -> None:
         with failing_as(TypeTransformerFailedError):
-            _flyte_types.check(v, t)
+            _types.check(v, t)
 
     async def to_literal(
         self, python_val: object, python_type: Any, expected: LiteralType
@@ -108,7 +108,7 @@ class _Transformer(TypeTransformer[Any]):
         with failing_as(TypeTransformerFailedError):
             uri = _Flyte2().put(python_val, python_type)
         blob = Blob(metadata=BlobMetadata(type=self._blob_type), uri=uri)
-        return Literal(scalar=Scalar(blob=blob), hash=_flyte_types.content_hash(python_val))
+        return Literal(scalar=Scalar(blob=blob), hash=_types.content_hash(python_val))
 
     async def to_python_value(self, lv: Literal, expected_python_type: Any) -> Any:
         scalar = lv.scalar
@@ -117,16 +117,16 @@ class _Transformer(TypeTransformer[Any]):
         with failing_as(TypeTransformerFailedError):
             if scalar.HasField("binary"):
                 # Without this plugin, Flyte 2 pickles the value into the literal.
-                return _flyte_types.load(io.BytesIO(scalar.binary.value), expected_python_type)
+                return _types.load(io.BytesIO(scalar.binary.value), expected_python_type)
             return await asyncio.to_thread(_Flyte2().get, scalar.blob.uri, expected_python_type)
 
     def to_html(self, python_val: object, expected_python_type: Any) -> str:
-        return _flyte_types.summary(python_val)
+        return _types.summary(python_val)
 
 
 def _register() -> None:
     register_first(TypeEngine._REGISTRY, {kind.base: _Transformer(kind) for kind in KINDS})
-    _flyte_fields.add_host(lambda: internal_ctx().has_raw_data, _Flyte2)
+    _fields.add_host(lambda: internal_ctx().has_raw_data, _Flyte2)
 
 
 _register()

@@ -8,7 +8,8 @@ from typing import Any
 
 from lightning.fabric.plugins import TorchCheckpointIO
 
-from tensorkeep import _api, _urls
+from tensorkeep import _api
+from tensorkeep._io import _urls
 
 __all__ = ["CheckpointIO"]
 

@@ -23,13 +23,14 @@ from mlflow.utils import environment, model_utils
 from mlflow.utils.requirements_utils import _get_pinned_requirement
 from torch import nn
 
-from tensorkeep import _api, _core, _mlflow_module
-from tensorkeep._devices import MapLocation
+from tensorkeep import _api, _core
 from tensorkeep._errors import FormatError, about
-from tensorkeep._mlflow_code import LoggedCode
-from tensorkeep._mlflow_module import STRUCTURE, WEIGHTS, Rebuilder
-from tensorkeep._mlflow_pyfunc import Predictor, to_arrays
+from tensorkeep._mlflow import _module
+from tensorkeep._mlflow._code import LoggedCode
+from tensorkeep._mlflow._module import STRUCTURE, WEIGHTS, Rebuilder
+from tensorkeep._mlflow._pyfunc import Predictor, to_arrays
 from tensorkeep._names import dotted_name
+from tensorkeep._torch._devices import MapLocation
 
 __all__ = [
     "FLAVOR_NAME",
@@ -108,9 +109,9 @@ def save_model(
     if not isinstance(pytorch_model, nn.Module):
         raise TypeError(f"expected an nn.Module, not {type(pytorch_model).__name__}")
     environment._validate_env_arguments(conda_env, pip_requirements, extra_pip_requirements)
-    module, folder = _mlflow_module.unwrapped(pytorch_model), Path(path).absolute()
-    weights, cls = module.state_dict(), _mlflow_module.class_of(module)
-    structure = _mlflow_module.structure_of(module, weights, init_kwargs)
+    module, folder = _module.unwrapped(pytorch_model), Path(path).absolute()
+    weights, cls = module.state_dict(), _module.class_of(module)
+    structure = _module.structure_of(module, weights, init_kwargs)
 
     model = mlflow_model or Model()
     model_utils._validate_and_prepare_target_save_path(str(folder))
@@ -133,7 +134,7 @@ def save_model(
         model_class=dotted_name(cls),
         model_module=cls.__module__,
         main_module=script,
-        trusted=_mlflow_module.names_needing_trust(structure),
+        trusted=_module.names_needing_trust(structure),
         code=code,
         **model_utils._copy_extra_files(extra_files, str(folder)),
     )

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tensorkeep as tk
 import tensorkeep.dcp
-from tensorkeep._borrow import map_tensors
+from tensorkeep._torch._borrow import map_tensors
 
 
 class Job:

@@ -175,7 +175,7 @@ def test_when_the_generators_are_restored(monkeypatch):
     checkpoint.restore(rng=False)
     assert torch.rand(1) != expected
     with monkeypatch.context() as patch:
-        patch.setattr("tensorkeep._rng.rank", lambda: 1)
+        patch.setattr("tensorkeep._torch._rng.rank", lambda: 1)
         checkpoint.restore()
     assert torch.rand(1) != expected
     checkpoint.restore()

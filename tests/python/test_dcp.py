@@ -32,8 +32,9 @@ from support import (
     run_command,
     run_python,
 )
-from tensorkeep import _core, _reduce, dcp
-from tensorkeep._borrow import map_tensors
+from tensorkeep import _core, dcp
+from tensorkeep._graph import _reduce
+from tensorkeep._torch._borrow import map_tensors
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is", "ignore:Detected an existing"

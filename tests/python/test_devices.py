@@ -11,7 +11,7 @@ from torch import nn
 import tensorkeep as tk
 import zoo
 from support import MIB, loaded, needs_cuda, peak_growth, rezip, saved
-from tensorkeep import _devices, _staging
+from tensorkeep._torch import _devices, _staging
 
 
 def saved_on(device, value):

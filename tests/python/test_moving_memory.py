@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tensorkeep as tk
 from support import MIB, loaded, python_command, run_python
-from tensorkeep import _devices
+from tensorkeep._torch import _devices
 
 MOVES = {
     "share_memory_": lambda tensor: tensor.share_memory_(),

@@ -29,7 +29,7 @@ def test_extra_memory(view, name, tmp_path):
 
 COUNT_THREADS = """
     import os, sys, threading, torch, tensorkeep as tk
-    from tensorkeep import _devices, _staging
+    from tensorkeep._torch import _devices, _staging
 
     os.sched_setaffinity(0, map(int, sys.argv[2:]))
     tk.save(torch.zeros(6 << 20), sys.argv[1])

@@ -168,7 +168,7 @@ class TestFailures:
         # The tensor is read through a callback, which waits to be told that the signal was sent.
         script = """
             import signal, sys, torch, tensorkeep as tk
-            from tensorkeep import _devices
+            from tensorkeep._torch import _devices
             # A shell's background jobs inherit an ignored SIGINT.
             signal.signal(signal.SIGINT, signal.default_int_handler)
             def read(offset, out):

@@ -24,7 +24,7 @@ import tensorkeep as tk
 import zoo
 from proxy import Proxy
 from support import MIB, child_environment, command_output, python_command, run_python, saved
-from tensorkeep import _remote, _s3
+from tensorkeep._io import _remote, _s3
 
 SUFFIXES = pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
 
@@ -200,7 +200,7 @@ def test_an_interrupted_upload_leaves_the_old_object(s3, url, scheme, monkeypatc
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("tensorkeep._progress.Progress.advance", interrupt)
+        patch.setattr("tensorkeep._io._progress.Progress.advance", interrupt)
         tk.save(weights(), url, storage_options=options)
     assert tk.load(url, storage_options=options) == "old" and not unfinished_uploads(s3)
     fs = s3.fs if scheme == "s3" else fsspec.filesystem(scheme)

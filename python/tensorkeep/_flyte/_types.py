@@ -8,15 +8,16 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from torch import Tensor, nn
 
-from tensorkeep import _api, _core, _reduce
-from tensorkeep._build import materialize
+from tensorkeep import _api, _core
 from tensorkeep._checkpoint import Checkpoint, beyond_data_in
-from tensorkeep._devices import MapLocation
 from tensorkeep._errors import MismatchError
-from tensorkeep._files import File, parsed
+from tensorkeep._graph import _reduce
+from tensorkeep._graph._build import materialize
+from tensorkeep._io._files import File, parsed
 from tensorkeep._names import dotted_name, inherits, is_class, is_instance
 from tensorkeep._state_dict import StateDict
-from tensorkeep._trust import Policy
+from tensorkeep._torch._devices import MapLocation
+from tensorkeep._trust._policy import Policy
 
 _STOCK_CHECKPOINT = "flytekit.extras.pytorch.checkpoint.PyTorchCheckpoint"
 

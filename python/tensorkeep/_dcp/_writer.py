@@ -13,8 +13,10 @@ from torch.distributed.checkpoint import metadata as described
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from tensorkeep import _core, _files, _reduce, _urls
+from tensorkeep import _core
 from tensorkeep._errors import UnsavableError, about
+from tensorkeep._graph import _reduce
+from tensorkeep._io import _files, _urls
 
 T = TypeVar("T")
 CheckpointId = str | os.PathLike[Any] | None

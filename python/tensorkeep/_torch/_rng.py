@@ -10,7 +10,7 @@ import torch
 
 from tensorkeep import _core
 from tensorkeep._errors import CorruptError
-from tensorkeep._recipe import expect, expect_plain
+from tensorkeep._trust._recipe import expect, expect_plain
 
 
 def rank() -> int:

@@ -15,8 +15,8 @@ from typing import Any
 
 from tensorkeep import _core
 from tensorkeep._errors import CorruptError, Error
-from tensorkeep._progress import Progress
-from tensorkeep._streams import ForkGuard
+from tensorkeep._io._progress import Progress
+from tensorkeep._io._streams import ForkGuard
 
 _ATTEMPTS = 5
 _ONE_AT_A_TIME = threading.RLock()

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from tensorkeep import _api, _flyte_types
+from tensorkeep import _api
 from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._errors import Error, MismatchError
-from tensorkeep._flyte_types import Options
+from tensorkeep._flyte import _types
+from tensorkeep._flyte._types import Options
 
 _log = logging.getLogger("tensorkeep")
 
@@ -43,20 +44,20 @@ class Host(abc.ABC):
 
     def put(self, value: object, annotation: Any) -> str:
         """Store `value` as a new blob, and return its URI."""
-        _flyte_types.check(value, annotation)
+        _types.check(value, annotation)
         prefix = self.raw_prefix()
         # The engines name blobs with `random`, so a task that seeds it, or restores a checkpoint,
         # would get the same name twice and overwrite an earlier output.
         uri = prefix and f"{prefix.rstrip('/')}/{uuid.uuid4().hex}.pt"
-        return self._store(_flyte_types.savable(value), uri)
+        return self._store(_types.savable(value), uri)
 
     def get(self, uri: str, annotation: Any) -> Any:
         with self._fetched(uri) as path:
-            return _flyte_types.load(path, annotation)
+            return _types.load(path, annotation)
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        _flyte_types.check(checkpoint, Checkpoint)
-        self._store(_flyte_types.savable(checkpoint), self.checkpoint_uris()[0])
+        _types.check(checkpoint, Checkpoint)
+        self._store(_types.savable(checkpoint), self.checkpoint_uris()[0])
 
     def load_checkpoint(self, options: Options) -> Checkpoint | None:
         own, previous = self.checkpoint_uris()
@@ -64,7 +65,7 @@ class Host(abc.ABC):
         if uri is None:
             return None
         with self._fetched(uri) as path:
-            checkpoint: Checkpoint = _flyte_types.load(path, Annotated[Checkpoint, options])
+            checkpoint: Checkpoint = _types.load(path, Annotated[Checkpoint, options])
             # The next attempt sees only this one's, which may fail before it saves any.
             if uri != own:
                 self._copy(path, own)

@@ -12,13 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from tensorkeep import _api, _core, _devices, _files, _reduce
-from tensorkeep._build import materialize
+from tensorkeep import _api, _core
 from tensorkeep._errors import CorruptError, MismatchError, UnsavableError, UntrustedError
-from tensorkeep._mlflow_code import LoggedCode
+from tensorkeep._graph import _reduce
+from tensorkeep._graph._build import materialize
+from tensorkeep._io import _files
+from tensorkeep._mlflow._code import LoggedCode
 from tensorkeep._names import MISSING, dotted_name, inherits, is_class, is_instance
-from tensorkeep._resolver import Refusal, Resolver
-from tensorkeep._trust import Policy
+from tensorkeep._torch import _devices
+from tensorkeep._trust._policy import Policy
+from tensorkeep._trust._resolver import Refusal, Resolver
 
 WEIGHTS = "state_dict.pth"
 STRUCTURE = "structure.pth"

@@ -12,7 +12,7 @@ from tensorkeep import _core
 from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._errors import UnsavableError
 from tensorkeep._names import MISSING, is_class, is_fake, look_up, namespace
-from tensorkeep._opaque import Opaque
+from tensorkeep._trust._opaque import Opaque
 
 _PROTOCOL = 2
 _UNNAMED_TYPES = {type(value): value for value in (None, Ellipsis, NotImplemented)}
@@ -36,7 +36,7 @@ def torch_support() -> TorchSupport | None:
     torch = sys.modules.get("torch")
     if torch is None:
         return None
-    from tensorkeep._devices import CPU, describe_storage, is_host, storage_field_offsets
+    from tensorkeep._torch._devices import CPU, describe_storage, is_host, storage_field_offsets
 
     return TorchSupport(
         torch.Tensor,

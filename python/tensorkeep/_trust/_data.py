@@ -21,9 +21,9 @@ import types
 import uuid
 from typing import Any
 
-from tensorkeep import _instances
 from tensorkeep._names import MISSING
-from tensorkeep._recipe import Recipe, expect, expect_plain, python2_bytes, taking
+from tensorkeep._trust import _instances
+from tensorkeep._trust._recipe import Recipe, expect, expect_plain, python2_bytes, taking
 
 
 def recipe(name: str) -> Recipe | None:
@@ -41,11 +41,11 @@ def constant(name: str) -> Any:
 def _library_table(name: str) -> Any:
     try:
         if name.startswith("torch."):
-            from tensorkeep import _data_torch
+            from tensorkeep._trust import _data_torch
 
             return _data_torch
         if name.startswith("numpy."):
-            from tensorkeep import _data_numpy
+            from tensorkeep._trust import _data_numpy
 
             return _data_numpy
     except ImportError as error:

@@ -13,14 +13,15 @@ from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from tensorkeep import _core, _data, _instances
-from tensorkeep._allowed import FUNCTIONS, HELPERS, HOOKS, KERNEL_LAYERS, METHODS, RUN_CODE
+from tensorkeep import _core
 from tensorkeep._core import Node
 from tensorkeep._errors import UntrustedError
 from tensorkeep._names import MISSING, class_attribute, inherits, is_class, look_up, owners
-from tensorkeep._opaque import opaque_name
-from tensorkeep._recipe import Recipe
-from tensorkeep._resolver import Refusal, Resolver
+from tensorkeep._trust import _data, _instances
+from tensorkeep._trust._allowed import FUNCTIONS, HELPERS, HOOKS, KERNEL_LAYERS, METHODS, RUN_CODE
+from tensorkeep._trust._opaque import opaque_name
+from tensorkeep._trust._recipe import Recipe
+from tensorkeep._trust._resolver import Refusal, Resolver
 
 Unknown: TypeAlias = Literal["raise", "keep"]
 

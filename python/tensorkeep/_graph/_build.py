@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorkeep import _checkpoint, _core
 from tensorkeep._errors import FormatError
-from tensorkeep._trust import Policy
+from tensorkeep._trust._policy import Policy
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tensorkeep._devices import MapLocation
+    from tensorkeep._torch._devices import MapLocation
 
 
 def materialize(
@@ -26,7 +26,7 @@ def materialize(
     # torch's classes count as imported wherever torch is installed.
     has_torch = importlib.util.find_spec("torch") is not None
     if has_torch:
-        from tensorkeep._buffers import load_buffers
+        from tensorkeep._torch._buffers import load_buffers
     elif _core.named_tensors(root):
         raise ModuleNotFoundError("the file holds tensors, so install torch", name="torch")
     hooks = Hooks(root, policy, map_location)
@@ -67,7 +67,7 @@ class Hooks:
         set_state(instance, state, *([] if setter is None else [setter]))
 
     def tensor(self, node: _core.Node, buffer: Tensor | None, parts: dict[str, Any]) -> object:
-        from tensorkeep._tensors import make_tensor
+        from tensorkeep._torch._tensors import make_tensor
 
         info, recipe = node.tensor, self._recipes.get(node.id)
         assert info is not None

@@ -18,8 +18,8 @@ from mashumaro.core.meta.types.unpack import UnpackerRegistry
 from mashumaro.jsonschema import schema
 
 from tensorkeep._errors import MismatchError
-from tensorkeep._flyte_host import Host
-from tensorkeep._flyte_types import Kind, kind_of
+from tensorkeep._flyte._host import Host
+from tensorkeep._flyte._types import Kind, kind_of
 
 _hosts: list[tuple[Callable[[], bool], Callable[[], Host]]] = []
 

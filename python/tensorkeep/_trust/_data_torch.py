@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tensorkeep import _instances
 from tensorkeep._names import MISSING, is_class
-from tensorkeep._recipe import Recipe, expect, expect_plain, taking
+from tensorkeep._trust import _instances
+from tensorkeep._trust._recipe import Recipe, expect, expect_plain, taking
 
 
 def recipe(name: str) -> Recipe | None:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tensorkeep._errors import UnsavableError
-from tensorkeep._staging import ring_for
+from tensorkeep._torch._staging import ring_for
 
 MapLocation: TypeAlias = (
     "str | torch.device | Mapping[Any, Any] | Callable[[torch.UntypedStorage, str], Any] | None"

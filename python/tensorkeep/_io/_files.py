@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, NamedTuple, TypeAlias, TypeGuard
 
-from tensorkeep import _core, _urls
+from tensorkeep import _core
 from tensorkeep._errors import about
-from tensorkeep._remote import Upload, without_secrets
-from tensorkeep._streams import Reader, Writer
-from tensorkeep._urls import StorageOptions, is_url
+from tensorkeep._io import _urls
+from tensorkeep._io._remote import Upload, without_secrets
+from tensorkeep._io._streams import Reader, Writer
+from tensorkeep._io._urls import StorageOptions, is_url
 
 Path: TypeAlias = "str | bytes | os.PathLike[Any]"
 File: TypeAlias = "Path | IO[bytes] | io.IOBase"

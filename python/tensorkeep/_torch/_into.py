@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from tensorkeep import _borrow, _core, _devices
+from tensorkeep import _core
 from tensorkeep._errors import Error, MismatchError
+from tensorkeep._graph._weights import FileWeights, LoadedWeights, Ties, dtype_name, shape_of
 from tensorkeep._names import is_fake, owners
-from tensorkeep._weights import FileWeights, LoadedWeights, Ties, dtype_name, shape_of
+from tensorkeep._torch import _borrow, _devices
 
 _PARTLY_WRITTEN = "The module is partly written"
 

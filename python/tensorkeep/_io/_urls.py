@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Any, TypeAlias, TypeGuard
 
 from tensorkeep import _core
-from tensorkeep._progress import Progress
-from tensorkeep._remote import Download, Remote, Upload, failing_as_os_error, without_secrets
-from tensorkeep._s3 import S3Download, S3Upload
-from tensorkeep._streams import Reader
+from tensorkeep._io._progress import Progress
+from tensorkeep._io._remote import Download, Remote, Upload, failing_as_os_error, without_secrets
+from tensorkeep._io._s3 import S3Download, S3Upload
+from tensorkeep._io._streams import Reader
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorkeep import _core, _devices
-from tensorkeep._buffers import dtype_named, view_of
+from tensorkeep import _core
 from tensorkeep._errors import CorruptError
-from tensorkeep._opaque import Opaque, opaque_object
+from tensorkeep._torch import _devices
+from tensorkeep._torch._buffers import dtype_named, view_of
+from tensorkeep._trust._opaque import Opaque, opaque_object
 
 Parts = dict[str, Any]
 

@@ -7,8 +7,9 @@ import mmap
 
 import torch
 
-from tensorkeep import _core, _devices
+from tensorkeep import _core
 from tensorkeep._errors import FormatError
+from tensorkeep._torch import _devices
 
 
 @functools.cache

@@ -14,7 +14,15 @@ import numpy as np
 import numpy.random
 
 from tensorkeep._names import MISSING, is_class
-from tensorkeep._recipe import SCALARS, Recipe, expect, expect_plain, leaves, python2_bytes, taking
+from tensorkeep._trust._recipe import (
+    SCALARS,
+    Recipe,
+    expect,
+    expect_plain,
+    leaves,
+    python2_bytes,
+    taking,
+)
 
 _ENGINES: dict[str, Any] = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")

@@ -14,13 +14,15 @@ from torch.distributed.checkpoint import metadata as described
 from torch.distributed.checkpoint._traverse import set_element
 from torch.futures import Future
 
-from tensorkeep import _core, _devices, _files, _urls
-from tensorkeep._buffers import dtype_named
-from tensorkeep._build import materialize
-from tensorkeep._dcp_writer import CheckpointId, InFolder, finished
+from tensorkeep import _core
+from tensorkeep._dcp._writer import CheckpointId, InFolder, finished
 from tensorkeep._errors import CorruptError, MismatchError, about
-from tensorkeep._trust import Policy
-from tensorkeep._weights import Ties, dtype_name, require_data_or_own
+from tensorkeep._graph._build import materialize
+from tensorkeep._graph._weights import Ties, dtype_name, require_data_or_own
+from tensorkeep._io import _files, _urls
+from tensorkeep._torch import _devices
+from tensorkeep._torch._buffers import dtype_named
+from tensorkeep._trust._policy import Policy
 
 _MOST_OPEN_SHARDS = 64
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tensorkeep._errors import UnsavableError
-from tensorkeep._remote import Download, Remote, Upload
+from tensorkeep._io._remote import Download, Remote, Upload
 
 MIB = 1 << 20
 # S3 takes up to 10,000 parts of 5 MiB to 5 GiB. A part is cut within one write of its target size.

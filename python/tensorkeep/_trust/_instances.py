@@ -12,8 +12,8 @@ from typing import Any
 
 from tensorkeep import _core
 from tensorkeep._names import class_attribute, inherits, look_up, owners
-from tensorkeep._opaque import Opaque, opaque_name, opaque_object
-from tensorkeep._recipe import SCALARS, Recipe, expect, expect_plain
+from tensorkeep._trust._opaque import Opaque, opaque_name, opaque_object
+from tensorkeep._trust._recipe import SCALARS, Recipe, expect, expect_plain
 
 _DICTS = (dict, collections.OrderedDict)
 _NATIVE_BASES = (collections.OrderedDict, dict, list, collections.deque, object)

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from tensorkeep import _borrow, _core, _devices, _reduce
-from tensorkeep._buffers import dtype_named
-from tensorkeep._build import materialize
-from tensorkeep._trust import Policy, require_data
+from tensorkeep import _core
+from tensorkeep._graph import _reduce
+from tensorkeep._graph._build import materialize
+from tensorkeep._torch import _borrow, _devices
+from tensorkeep._torch._buffers import dtype_named
+from tensorkeep._trust._policy import Policy, require_data
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 

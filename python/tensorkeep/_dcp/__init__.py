@@ -1,0 +1,1 @@
+"""The reader and the writer for torch.distributed.checkpoint."""

@@ -1,0 +1,1 @@
+"""What the two Flyte plugins share."""

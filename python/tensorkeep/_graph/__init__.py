@@ -1,0 +1,1 @@
+"""From Python objects to the core's graph, and back."""

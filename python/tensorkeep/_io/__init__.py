@@ -1,0 +1,1 @@
+"""File objects, and fsspec's file systems, as the core's sources, sinks and directories."""

@@ -1,0 +1,1 @@
+"""Tensors, devices, snapshots, random states, and filling a module."""

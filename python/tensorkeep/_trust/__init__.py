@@ -1,0 +1,1 @@
+"""The trust policy, its tables and its recipes."""
