@@ -7,8 +7,8 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 export PATH := $(BIN):$(PATH)
 
 CXX_FILES := $(shell find include src bench cli examples fuzz python/bindings tests -name '*.[ch]pp')
-PACKAGE_FILES := $(filter-out tests/% bench/% fuzz/% examples/%,$(CXX_FILES)) $(shell find python/tensorkeep -type f -not -name '*.pyc') \
-	pyproject.toml CMakeLists.txt python/bindings/CMakeLists.txt $(wildcard cmake/*)
+PACKAGE_FILES := $(filter-out tests/% bench/% fuzz/% examples/%,$(CXX_FILES)) $(shell find python/tensorkeep -type f -not -name '*.py[ci]') \
+	pyproject.toml CMakeLists.txt cli/CMakeLists.txt python/bindings/CMakeLists.txt $(wildcard cmake/*)
 
 .PHONY: install demo test sanitized test-cpp test-threads test-fuzz test-python test-vision \
 	test-release fuzz wheel lint format bench clean
@@ -64,7 +64,9 @@ lint: install $(VENV)/.test
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff check
 	ruff format --check
+	cp build/wheel/python/bindings/_core.pyi python/tensorkeep/
 	mypy
+	PYTHONPATH=python lint-imports --no-cache
 	scripts/tidy.sh
 
 format: $(VENV)/.test

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <optional>
-#include <string>
-
-#include "model/convert.hpp"
+#include "tensorkeep/report.hpp"
 #include "tensorkeep/store.hpp"
+#include "terminal.hpp"
 
-// What each command does. main.cpp parses their options. Each returns the exit status.
+// What each command does. arguments.cpp parses their options. Each returns the exit status.
 namespace tensorkeep::cli {
 
 constexpr int kFine = 0;
@@ -14,21 +12,25 @@ constexpr int kDiffersOrDamaged = 1;
 constexpr int kFailed = 2;
 
 struct Options {
-  std::string path;
-  std::string other_path;
+  Address input;
+  Address other;  ///< The second file, the output or the page. It has no folder if none was named.
   bool json = false;
+  Progress progress;
 
-  bool all = false;
-  bool sizes = false;
-  bool stats = false;
-  std::optional<std::string> html;  ///< Where the page goes: empty for standard output.
+  ShowOptions show;
+  bool html = false;
 
   Conversion conversion;
-  std::string format;
-  std::uint64_t max_shard_size = 0;
+  Output output;
 
   Retention retention;
   bool dry_run = false;
+
+  /// Erases the progress bar, and writes to standard output.
+  void print(std::string_view text) const {
+    progress.finish();
+    write_output(text);
+  }
 };
 
 int show(const Options& options);

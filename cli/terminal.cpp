@@ -2,14 +2,8 @@
 
 #include <unistd.h>
 
-#include <algorithm>
+#include <cerrno>
 #include <cstdio>
-
-#include <fmt/format.h>
-
-#include "base/text.hpp"
-#include "io/posix/platform.hpp"
-#include "io/source.hpp"
 
 namespace tensorkeep::cli {
 
@@ -18,23 +12,25 @@ Style output_style() {
   return {::isatty(STDOUT_FILENO) == 1 && !(no_colour && *no_colour)};
 }
 
-void print(std::string_view text) {
+void write_output(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    platform::throw_errno("cannot write", "standard output");
+    throw std::filesystem::filesystem_error("cannot write", "standard output",
+                                            std::error_code(errno, std::generic_category()));
   }
 }
 
-ProgressBar::ProgressBar(std::uint64_t bytes) {
-  constexpr std::uint64_t kWorthShowing = std::uint64_t{64} << 20;
-  if (::isatty(STDERR_FILENO) != 1 || bytes < kWorthShowing) return;
-  ticks_.emplace([this, bytes, start = bytes_read_from_files()] {
-    fmt::print(stderr, "{}", progress_line(bytes_read_from_files() - start, bytes));
-    is_drawn_ = true;
-  });
+Progress::Progress() {
+  if (::isatty(STDERR_FILENO) != 1) return;
+  bar_ = std::make_shared<ProgressBar>(
+      [](std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); });
 }
 
-ProgressBar::~ProgressBar() {
-  if (is_drawn_) std::fputs("\r\x1b[K", stderr);
+void Progress::watch(Address& address) const {
+  if (bar_) address = with_progress(std::move(address), bar_);
+}
+
+void Progress::finish() const {
+  if (bar_) bar_->finish();
 }
 
 }  // namespace tensorkeep::cli

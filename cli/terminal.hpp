@@ -1,10 +1,10 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <string_view>
 
-#include "io/parallel.hpp"
-#include "report/text.hpp"
+#include "tensorkeep/progress.hpp"
+#include "tensorkeep/report.hpp"
 
 namespace tensorkeep::cli {
 
@@ -12,20 +12,21 @@ namespace tensorkeep::cli {
 Style output_style();
 
 /// Writes to standard output, and throws if that fails.
-void print(std::string_view text);
+void write_output(std::string_view text);
 
-/// While it lives, a long read of about `bytes` shows its progress, if standard error is a
-/// terminal.
-class ProgressBar {
+/// A progress bar if standard error is a terminal, and else nothing.
+class Progress {
  public:
-  explicit ProgressBar(std::uint64_t bytes);
-  ProgressBar(const ProgressBar&) = delete;
-  ProgressBar& operator=(const ProgressBar&) = delete;
-  ~ProgressBar();
+  Progress();
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress() { finish(); }
+
+  void watch(Address& address) const;
+  void finish() const;
 
  private:
-  bool is_drawn_ = false;
-  std::optional<InterruptScope> ticks_;
+  std::shared_ptr<ProgressBar> bar_;
 };
 
 }  // namespace tensorkeep::cli

@@ -1,33 +1,18 @@
-#include "model/convert.hpp"
+#include "tensorkeep/convert.hpp"
 
 #include "inspect/digest.hpp"
-#include "report/html.hpp"
 #include "report/text.hpp"
 #include "support.hpp"
+#include "tensorkeep/report.hpp"
 
 namespace tensorkeep::fuzz {
 namespace {
-
-class MemorySink final : public Sink {
- public:
-  explicit MemorySink(std::string& bytes) : bytes_(bytes) {}
-  bool can_seek() const override { return false; }
-  void write(std::uint64_t /*offset*/, std::span<const std::byte> bytes) override {
-    bytes_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-  }
-  void commit() override {}
-
- private:
-  std::string& bytes_;
-};
 
 /// Whatever is written must open again, and be intact.
 void round_trip(File& file, Format format) {
   std::string bytes;
   if (!attempt([&] {
-        write_file(
-            file.root(), format, [&] { return std::make_unique<MemorySink>(bytes); },
-            file.metadata);
+        write_file(file.root(), format, [&] { return memory_sink(bytes); }, file.metadata);
       }))
     return;
   const File copy = read_file(source_of(bytes));

@@ -1,5 +1,6 @@
 #include <map>
 
+#include "folders/folder.hpp"
 #include "support.hpp"
 
 namespace tensorkeep::fuzz {
@@ -19,7 +20,17 @@ class PackedDirectory final : public Directory {
     }
   }
 
-  std::filesystem::path location() const override { return "folder"; }
+  std::string location(const std::string& name) const override { return "folder/" + name; }
+  Guarantees guarantees() const override { return {}; }
+
+  std::optional<Status> status(const std::string& name) const override {
+    if (!files_.contains(name)) return std::nullopt;
+    return Status{.size = files_.at(name).size()};
+  }
+
+  DirectoryPtr subfolder(const std::string& /*name*/) const override {
+    return std::make_shared<PackedDirectory>("");
+  }
 
   std::vector<std::string> list() const override {
     std::vector<std::string> names;
@@ -35,7 +46,9 @@ class PackedDirectory final : public Directory {
   }
 
   // Reading changes nothing.
-  std::unique_ptr<Sink> create(const std::string& /*name*/) const override { std::abort(); }
+  std::unique_ptr<Sink> create(const std::string& /*name*/, Creation /*creation*/) const override {
+    std::abort();
+  }
   void remove(const std::string& /*name*/) const override { std::abort(); }
 
  private:
@@ -48,7 +61,8 @@ class PackedDirectory final : public Directory {
 void run(std::string_view input) {
   load_both_ways([&](bool verify) {
     try {
-      return read_folder(PackedDirectory(input), verify);
+      const PackedDirectory folder(input);
+      return read_folder(folder, folder.list(), verify);
     } catch (const PathError& error) {
       throw FormatError(error.what());
     }

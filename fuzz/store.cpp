@@ -59,7 +59,11 @@ void as_record(std::string_view input) {
 }  // namespace
 
 void run(std::string_view input) {
-  if (input.size() >= 4) input.starts_with("tensorkeep") ? as_manifest(input) : as_record(input);
+  if (input.starts_with("tensorkeep")) {
+    as_manifest(input);
+  } else if (input.size() >= 4) {
+    as_record(input);
+  }
 }
 
 }  // namespace tensorkeep::fuzz

@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "formats/registry.hpp"
-#include "inspect/verify.hpp"
 #include "model/audit.hpp"
+#include "tensorkeep/inspect.hpp"
 #include "value/compact.hpp"
 
 // A target may refuse its input with one of our errors. Any other exception, a sanitizer's report,

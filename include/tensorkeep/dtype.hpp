@@ -61,6 +61,9 @@ const DTypeInfo& info(DType dtype);
 std::span<const DTypeInfo> all_dtypes();
 std::optional<DType> dtype_named(std::string_view name);
 
+/// Whether tensors can be cast to and from it: any float that is one signed number.
+bool is_castable(DType dtype);
+
 /// The dtype of a built-in number.
 template <class T>
   requires std::is_arithmetic_v<T> && (sizeof(T) <= 8) && (!std::is_same_v<T, bool>)

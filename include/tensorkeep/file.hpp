@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/io.hpp"
 #include "tensorkeep/value.hpp"
 
 // Opening and saving files. Errors are those of error.hpp, and their messages name the file.
@@ -26,6 +28,9 @@ enum class Format : std::uint8_t {
 
 std::string_view name_of(Format format);
 
+/// Safetensors for a name with that suffix, and else the torch format.
+Format format_for(std::string_view name);
+
 /// Text that describes a file, as in safetensors' __metadata__.
 using Metadata = std::map<std::string, std::string>;
 
@@ -34,7 +39,7 @@ struct NamedStorage {
   StoragePtr storage;
 };
 
-/// A parsed file. Its tensors' storages read on demand. They keep the file open, even if it is
+/// A parsed file. Its tensors' storages read on demand. They keep a local file, even if it is
 /// replaced or deleted, and may outlive this. Any number of threads may read from it at once.
 struct File {
   Format format = Format::TorchZip;
@@ -47,6 +52,10 @@ struct File {
   /// Parts that the value does not need, but that can be verified. One with no name and no bytes
   /// stands for the file's headers and padding.
   std::vector<NamedStorage> unused{};
+  /// Differs between two opens of one name if the file was replaced between them, as far as its
+  /// driver can tell.
+  std::string version{};
+  std::optional<std::int64_t> step{};  ///< Of a store.
 
   Node& root() const { return *graph.root(); }
 };
@@ -55,11 +64,24 @@ struct File {
 /// (merged), a store (at its latest step) or "STORE@STEP". It reads no tensor data, and runs
 /// nothing. With `verify`, whatever is read, now or later, is checked against the checksums that
 /// the file has.
+File open(const Address& address, bool verify = true);
 File open(const std::filesystem::path& path, bool verify = true);
+
+/// The same for the bytes of one file, from memory or anywhere else. Of several saves in a row it
+/// takes the first, and File::size says where the next one starts.
+File open(const SourcePtr& source, bool verify = true);
 
 /// Saves the graph's value as safetensors if `path` ends with ".safetensors", and else in the torch
 /// format. The old file is whole until this returns, and then the new one is on disk. Borrowed
 /// memory must not change meanwhile.
 void save(const Graph& graph, const std::filesystem::path& path, const Metadata& metadata = {});
+
+/// The same to any address but a folder or a step. Without `format`, the name's suffix picks it.
+void save(const Graph& graph, const Address& address, const Metadata& metadata = {},
+          std::optional<Format> format = std::nullopt);
+
+/// The same to a sink, which it commits. `format` is TorchZip or Safetensors.
+void save(const Graph& graph, std::unique_ptr<Sink> sink, Format format,
+          const Metadata& metadata = {});
 
 }  // namespace tensorkeep

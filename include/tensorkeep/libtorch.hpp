@@ -1,9 +1,7 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <optional>
-#include <set>
 #include <string>
 
 #include <torch/nn/module.h>
@@ -52,24 +50,34 @@ inline Node* add_weights(Borrower& borrower, Graph& graph, const torch::nn::Modu
   return graph.add(std::move(dict));
 }
 
-inline std::size_t tie_of(const torch::Tensor& tensor) {
-  return reinterpret_cast<std::size_t>(tensor.unsafeGetTensorImpl());
+inline ModuleWeight describe_weight(const std::string& name, const torch::Tensor& tensor) {
+  return {.name = name,
+          .shape = tensor.sizes().vec(),
+          .tie = reinterpret_cast<std::size_t>(tensor.unsafeGetTensorImpl()),
+          .dtype = dtype_for(tensor.scalar_type()),
+          .is_plain = tensor.is_cpu() && tensor.is_contiguous()};
 }
 
-inline void copy_all(const std::vector<std::pair<const Tensor*, torch::Tensor>>& pairs) {
-  for (const auto& pair : pairs) {
-    scalar_type_of(pair.first->dtype);     // It throws if libtorch lacks it,
-    cast(*pair.first, pair.first->dtype);  // and this if it is sparse or has no data.
+inline void fill(const FillPlan& plan, const std::vector<SavedWeight>& saved,
+                 const NamedTensors& own) {
+  const auto source_of = [&](const FillPlan::Step& step) {
+    return saved[step.source].tensor->as<Tensor>();
+  };
+  for (const FillPlan::Step& step : plan.steps()) {
+    scalar_type_of(source_of(step)->dtype);          // It throws if libtorch lacks it,
+    cast(*source_of(step), source_of(step)->dtype);  // and this if it is sparse or has no data.
   }
   std::vector<ReadRequest> requests;
   const torch::NoGradGuard no_grad;
-  for (const auto& [saved, target] : pairs) {
-    if (target.is_cpu() && target.is_contiguous() &&
-        target.scalar_type() == scalar_type_of(saved->dtype)) {
-      requests.push_back({saved, static_cast<std::byte*>(target.data_ptr())});
+  for (const FillPlan::Step& step : plan.steps()) {
+    if (step.is_repeat) continue;
+    const Tensor* source = source_of(step);
+    const torch::Tensor& target = own[step.target].second;
+    if (step.is_direct && target.scalar_type() == scalar_type_of(source->dtype)) {
+      requests.push_back({source, static_cast<std::byte*>(target.data_ptr())});
       if (!target.is_inference()) target.unsafeGetTensorImpl()->bump_version();
     } else {
-      target.copy_(to_torch(*saved).reshape(target.sizes()));
+      target.copy_(to_torch(*source).reshape(target.sizes()));
     }
   }
   read_all(requests);
@@ -102,42 +110,17 @@ inline Graph state_dict(const torch::nn::Module& module) {
 inline WeightMatch load_state_dict(torch::nn::Module& module, const File& file,
                                    const LoadOptions& options = {}) {
   const Graph weights = find_weights(file.root(), options.key);
-  const Pairs& entries = weights.root()->as<Dict>()->pairs;
-  std::vector<WeightKey> saved;
-  for (const auto& [key, value] : entries) {
-    const auto* tensor = value->as<Tensor>();
-    saved.push_back({key->as<Text>()->utf8, tensor ? std::optional(tensor->shape) : std::nullopt});
-  }
+  const std::vector<SavedWeight> saved = saved_weights(*weights.root()->as<Dict>());
   detail::NamedTensors own;
   detail::list_weights(module, "", own);
-  std::vector<WeightKey> wanted;
-  for (const auto& [name, tensor] : own) {
-    wanted.push_back({name, tensor.sizes().vec(), detail::tie_of(tensor)});
-  }
-  WeightMatch match = match_weights(saved, wanted);
-  if (!match.misshapen.empty() || (options.strict && !match.report.empty())) {
-    throw MismatchError("the weights do not fit the module:" + match.report);
-  }
+  std::vector<ModuleWeight> targets;
+  for (const auto& [name, tensor] : own) targets.push_back(detail::describe_weight(name, tensor));
 
-  const std::map<std::string, torch::Tensor> targets(own.begin(), own.end());
-  std::vector<Assignment> assignments;
-  std::vector<std::pair<const Tensor*, torch::Tensor>> pairs;
-  std::set<std::size_t> filled;
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    Node* value = entries[i].second;
-    if (!value->is<Tensor>()) continue;
-    Assignment& assignment = assignments.emplace_back(Assignment{saved[i].name, value});
-    const auto target = targets.find(match.names[i]);
-    if (target == targets.end()) continue;
-    assignment.dtype = dtype_for(target->second.scalar_type()).value_or(value->as<Tensor>()->dtype);
-    assignment.tie = detail::tie_of(target->second);
-    // Tied names are read once.
-    assignment.verify = filled.insert(assignment.tie).second;
-    if (assignment.verify) pairs.emplace_back(value->as<Tensor>(), target->second);
-  }
-  check_assignments(assignments);
-  detail::copy_all(pairs);
-  return match;
+  const FillPlan plan(saved, std::move(targets), {.strict = options.strict});
+  if (plan.fit() != FillPlan::Fit::Fits) throw plan.mismatch();
+  plan.check(FillPlan::Verify::All);
+  detail::fill(plan, saved, own);
+  return plan.match();
 }
 
 inline WeightMatch load_state_dict(torch::nn::Module& module, const std::filesystem::path& path,

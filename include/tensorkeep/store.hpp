@@ -64,12 +64,15 @@ class Store {
  public:
   /// Makes the store if the folder has none. `retention` is applied after each save.
   explicit Store(const std::filesystem::path& folder, Retention retention = {});
+  /// In a place without locks, a store can be read, but not changed.
+  explicit Store(DirectoryPtr folder, Retention retention = {});
   Store(Store&&) noexcept;
   Store& operator=(Store&&) noexcept;
   /// Finishes a background save. Call wait() first to learn whether it failed.
   ~Store();
 
   static bool exists(const std::filesystem::path& folder);
+  static bool exists(const Directory& folder);
 
   /// `step` may not be negative. Unless it is in the background, the step is on disk on return.
   void save(std::int64_t step, const Graph& graph, const SaveOptions& options = {});

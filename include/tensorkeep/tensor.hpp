@@ -66,6 +66,10 @@ struct Tensor {
   bool is_dense() const;
 };
 
+/// Whether it is nothing but the elements in its storage, so that they can be read into any memory.
+/// Any other tensor can only be rebuilt whole, by torch.
+bool is_plain(const Tensor& tensor);
+
 /// The strides of a row-major tensor.
 Shape contiguous_strides(const Shape& shape);
 

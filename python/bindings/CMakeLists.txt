@@ -6,5 +6,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
-target_link_libraries(_core PRIVATE tensorkeep tensorkeep_internals)
+target_link_libraries(_core PRIVATE tensorkeep_commands tensorkeep_internals)
 install(TARGETS _core LIBRARY DESTINATION tensorkeep COMPONENT command)
+
+nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION tensorkeep COMPONENT command)

@@ -1,10 +1,8 @@
 #include "build.hpp"
 
-#include <nanobind/stl/string.h>
-
 #include "base/depth_guard.hpp"
-#include "base/text.hpp"
 #include "model/checkpoint.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/numpy.hpp"
 
 namespace tensorkeep::python {
@@ -87,8 +85,37 @@ class Builder {
       result[built_key] = build(*value);
     }
     if (dict.attributes) set_attributes(result, *dict.attributes->as<Dict>());
-    if (!dict.ordered && dict.find(kCheckpointKey))
-      keep(node, hooks_.attr("checkpoint")(root_.at(&node), result));
+    if (const std::optional<CheckpointContent> content = read_checkpoint(node)) {
+      keep(node, hooks_.attr("checkpoint")(build_checkpoint(*content)));
+    }
+  }
+
+  nb::dict build_dict(const Pairs& pairs) {
+    const nb::dict result;
+    for (const auto& [key, value] : pairs) result[build(*key)] = build(*value);
+    return result;
+  }
+
+  SavedCheckpoint build_checkpoint(const CheckpointContent& content) {
+    const auto text = [&](Node* name) {
+      return name ? std::optional(to_str(name->as<Text>()->utf8)) : std::nullopt;
+    };
+    SavedCheckpoint saved{
+        .fields = build_dict(content.fields),
+        .hyperparameters = content.hyperparameters
+                               ? std::optional(build_dict(*content.hyperparameters))
+                               : std::nullopt,
+        .hyperparameters_type = text(content.hyperparameters_type),
+        .module_type = text(content.module_type),
+        .random_states = build_optional(content.random_states),
+        .state_nodes = {},
+        .random_states_node = std::nullopt};
+    const Dict fields{content.fields};
+    for (const std::string_view key : kCheckpointStates) {
+      if (Node* state = fields.find(key)) saved.state_nodes.emplace(key, root_.at(state));
+    }
+    if (content.random_states) saved.random_states_node = root_.at(content.random_states);
+    return saved;
   }
 
   void set_attributes(const nb::object& ordered_dict, const Dict& attributes) {

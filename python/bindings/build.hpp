@@ -13,4 +13,15 @@ namespace tensorkeep::python {
 nb::object build_python(const Value& root, const std::vector<StorageUse>& uses,
                         const nb::list& buffers, nb::handle hooks);
 
+/// What a Checkpoint in a file holds, once that has been built.
+struct SavedCheckpoint {
+  nb::dict fields;
+  std::optional<nb::dict> hyperparameters;
+  std::optional<nb::str> hyperparameters_type;
+  std::optional<nb::str> module_type;
+  nb::object random_states;
+  std::map<std::string, Value> state_nodes;  ///< Those of the state dicts, by their keys.
+  std::optional<Value> random_states_node;
+};
+
 }  // namespace tensorkeep::python

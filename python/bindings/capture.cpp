@@ -1,28 +1,22 @@
-#include "capture.hpp"
-
 #include <optional>
 #include <tuple>
 #include <unordered_map>
 #include <utility>
 
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
 #include "base/depth_guard.hpp"
 #include "base/scratch.hpp"
+#include "bindings.hpp"
 #include "formats/pickle/python_types.hpp"
 #include "formats/torch/types.hpp"
 #include "io/movable_memory.hpp"
 #include "streams.hpp"
+#include "tensorkeep/checkpoint.hpp"
+#include "value.hpp"
 #include "value/budget.hpp"
 #include "value/paths.hpp"
 
 namespace tensorkeep::python {
 namespace {
-
-using namespace nb::literals;
 
 /// Attribute names, made once for all of a value's tensors.
 struct TensorAttributes {
@@ -44,7 +38,7 @@ struct TensorAttributes {
   nb::object dict = interned("__dict__");
 };
 
-/// tensorkeep._reduce.TorchSupport, which documents the fields.
+/// tensorkeep._graph._reduce.TorchSupport, which documents the fields.
 struct TorchSupport {
   explicit TorchSupport(nb::handle support)
       : tensor(support.attr("tensor")),
@@ -73,6 +67,36 @@ Shape to_shape(nb::handle tuple) {
 }
 
 bool is_true(const nb::object& value) { return value.ptr() == Py_True; }
+
+// What Python says a value is, if it is not a built-in container or an ordinary tensor.
+struct NameForm {
+  nb::str module;
+  nb::str qualname;
+};
+
+struct StorageForm {
+  nb::object untyped;
+  nb::object dtype;
+};
+
+struct ObjectForm {
+  bool is_new;
+  nb::object callee;
+  nb::object args;
+  nb::object kwargs;
+  nb::object items;
+  nb::object pairs;
+  nb::object state;
+  nb::object state_setter;
+};
+
+struct CheckpointForm {
+  nb::dict fields;
+  nb::object hyperparameters;
+  nb::object hyperparameters_type;
+  nb::object module_type;
+  nb::object random_states;
+};
 
 class Capturer {
  public:
@@ -273,26 +297,40 @@ class Capturer {
     }
   }
 
-  // _reduce.reduce documents the forms.
   void fill_reduced(Node& node, nb::handle value) {
     const nb::object form = hooks_.attr("reduce")(value);
-    const std::string kind = to_utf8(nb::object(form[0]));
-    if (kind == "name")
-      return node.set(Name{to_utf8(nb::object(form[1])), to_utf8(nb::object(form[2]))});
-    if (kind == "like") return fill(node, nb::object(form[1]));
-    if (kind == "storage" && torch_) {
-      const Captured& captured = storage_of(*torch_, form[1]);
-      const DType dtype = form[2].is_none() ? DType::UInt8 : dtype_of(form[2]);
-      return node.set(raw_storage(captured.storage, dtype, captured.device));
+    if (nb::isinstance<ObjectForm>(form)) return fill_object(node, nb::cast<ObjectForm&>(form));
+    if (nb::isinstance<CheckpointForm>(form))
+      return fill_checkpoint(node, nb::cast<CheckpointForm&>(form));
+    if (nb::isinstance<StorageForm>(form) && torch_) {
+      const auto& [untyped, dtype] = nb::cast<StorageForm&>(form);
+      const Captured& captured = storage_of(*torch_, untyped);
+      return node.set(raw_storage(
+          captured.storage, dtype.is_none() ? DType::UInt8 : dtype_of(dtype), captured.device));
     }
-    Object object{.construction = kind == "call" ? Construction::Call : Construction::New,
-                  .callee = visit(nb::object(form[1])),
-                  .args = graph_.add(Tuple{visit_items(nb::object(form[2]))}),
-                  .kwargs = visit_optional(form[3]),
-                  .items = visit_items(nb::object(form[4])),
-                  .pairs = visit_pairs(nb::object(form[5])),
-                  .state = visit_optional(form[6]),
-                  .state_setter = visit_optional(form[7])};
+    const auto& name = nb::cast<NameForm&>(form);
+    node.set(Name{to_utf8(name.module), to_utf8(name.qualname)});
+  }
+
+  void fill_checkpoint(Node& node, const CheckpointForm& form) {
+    CheckpointContent content{.fields = visit_pairs(form.fields.items()),
+                              .hyperparameters_type = visit_optional(form.hyperparameters_type),
+                              .module_type = visit_optional(form.module_type),
+                              .random_states = visit_optional(form.random_states)};
+    if (!form.hyperparameters.is_none())
+      content.hyperparameters = visit_pairs(form.hyperparameters.attr("items")());
+    node.set(lay_out_checkpoint(graph_, content));
+  }
+
+  void fill_object(Node& node, const ObjectForm& form) {
+    Object object{.construction = form.is_new ? Construction::New : Construction::Call,
+                  .callee = visit(form.callee),
+                  .args = graph_.add(Tuple{visit_items(form.args)}),
+                  .kwargs = visit_optional(form.kwargs),
+                  .items = visit_items(form.items),
+                  .pairs = visit_pairs(form.pairs),
+                  .state = visit_optional(form.state),
+                  .state_setter = visit_optional(form.state_setter)};
     const bool only_arguments = object.items.empty() && object.pairs.empty() && !object.state;
     node.set(std::move(object));
     if (only_arguments) simplify_python_type(node, graph_);
@@ -315,6 +353,23 @@ class Capturer {
 
 }  // namespace
 
-Value capture(nb::handle value, nb::handle hooks) { return Capturer(hooks).run(value); }
+void bind_capture(nb::module_& module) {
+  using nb::object;
+  nb::class_<NameForm>(module, "NameForm")
+      .def(nb::init<nb::str, nb::str>(), "module"_a, "qualname"_a);
+  nb::class_<StorageForm>(module, "StorageForm")
+      .def(nb::init<object, object>(), "untyped"_a, "dtype"_a.none());
+  nb::class_<ObjectForm>(module, "ObjectForm")
+      .def(nb::init<bool, object, object, object, object, object, object, object>(), nb::kw_only(),
+           "is_new"_a, "callee"_a, "args"_a, "kwargs"_a.none(), "items"_a, "pairs"_a,
+           "state"_a.none(), "state_setter"_a.none());
+  nb::class_<CheckpointForm>(module, "CheckpointForm")
+      .def(nb::init<nb::dict, object, object, object, object>(), nb::kw_only(), "fields"_a,
+           "hyperparameters"_a.none(), "hyperparameters_type"_a.none(), "module_type"_a.none(),
+           "random_states"_a.none());
+  module.def(
+      "capture", [](nb::handle value, nb::handle hooks) { return Capturer(hooks).run(value); },
+      "value"_a.none(), "hooks"_a, "The graph of a Python value. Its tensors borrow their memory.");
+}
 
 }  // namespace tensorkeep::python

@@ -1,28 +1,41 @@
-#include "dcp.hpp"
-
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
+#include "folders/dcp.hpp"
 
 #include <map>
 
-#include "base/text.hpp"
-#include "folders/dcp.hpp"
-#include "streams.hpp"
-#include "tensorkeep/error.hpp"
+#include "bindings.hpp"
+#include "tensorkeep/text.hpp"
 #include "value.hpp"
 
 namespace tensorkeep::python {
 namespace {
 
-// Items and chunks as _core.pyi describes them.
-using ChunkRow = std::tuple<std::string, Shape, Shape>;
-using ItemRow = std::tuple<std::string, std::vector<dcp::PathStep>, std::optional<std::string>,
-                           Shape, std::vector<ChunkRow>>;
-using Request = std::tuple<std::size_t, std::size_t, Shape, Shape>;
+// As dcp::Chunk and dcp::Item, but with names where those have indices and codes.
+struct NamedChunk {
+  std::string shard;
+  Shape offsets;
+  Shape sizes;
+};
+
+struct NamedItem {
+  std::string key;
+  std::vector<dcp::PathStep> path;
+  std::optional<std::string> dtype;
+  Shape shape;
+  std::vector<NamedChunk> chunks;
+};
+
+/// A part of one chunk of one item.
+struct Box {
+  std::size_t item;
+  std::size_t chunk;
+  Shape offsets;
+  Shape sizes;
+};
+
+struct PiecePlace {
+  std::string key;
+  Shape offsets;
+};
 
 struct Opened {
   DirectoryPtr folder;
@@ -30,29 +43,30 @@ struct Opened {
   dcp::Catalog catalog;
 };
 
-void open_checkpoint(Opened* self, nb::handle folder, bool verify) {
-  const DirectoryPtr directory = make_directory(folder);
-  without_gil(
-      [&] { return new (self) Opened{directory, verify, dcp::open_catalog(*directory, verify)}; });
+void open_checkpoint(Opened* self, const Address& address, bool verify) {
+  without_gil([&] {
+    const DirectoryPtr folder = address.as_folder();
+    new (self) Opened{folder, verify, dcp::open_catalog(*folder, verify)};
+  });
 }
 
-std::vector<ItemRow> rows_of(const Opened& self) {
-  std::vector<ItemRow> rows;
+std::vector<NamedItem> items_of(const Opened& self) {
+  std::vector<NamedItem> items;
   for (const dcp::Item& item : self.catalog.items) {
-    std::vector<ChunkRow> chunks;
+    NamedItem& named =
+        items.emplace_back(NamedItem{item.key, item.path, std::nullopt, item.shape, {}});
+    if (const std::optional<DType> dtype = item.dtype) named.dtype = info(*dtype).name;
     for (const dcp::Chunk& chunk : item.chunks)
-      chunks.emplace_back(self.catalog.files[chunk.file], chunk.offsets, chunk.sizes);
-    std::optional<std::string> dtype;
-    if (const std::optional<DType> known = item.dtype) dtype = info(*known).name;
-    rows.emplace_back(item.key, item.path, dtype, item.shape, std::move(chunks));
+      named.chunks.push_back({self.catalog.files[chunk.file], chunk.offsets, chunk.sizes});
   }
-  return rows;
+  return items;
 }
 
-Value open_boxes(const Opened& self, const std::vector<Request>& requests) {
+Value open_boxes(const Opened& self, const std::vector<Box>& boxes) {
   std::vector<dcp::ChunkOf> chunks;
-  for (const auto& [item, chunk, offsets, sizes] : requests) {
-    chunks.push_back({&self.catalog.items.at(item), &self.catalog.items.at(item).chunks.at(chunk)});
+  for (const Box& box : boxes) {
+    const dcp::Item& item = self.catalog.items.at(box.item);
+    chunks.push_back({&item, &item.chunks.at(box.chunk)});
   }
   File file = without_gil(
       [&] { return dcp::open_chunks(*self.folder, self.catalog, chunks, self.verify); });
@@ -61,30 +75,30 @@ Value open_boxes(const Opened& self, const std::vector<Request>& requests) {
   Dict named;
   for (std::size_t i = 0; i < nodes.size(); ++i) {
     auto* tensor = nodes[i]->as<Tensor>();
-    if (tensor && dcp::is_plain(*tensor))
-      *tensor = dcp::narrow(*tensor, std::get<2>(requests[i]), std::get<3>(requests[i]));
+    if (tensor && is_plain(*tensor))
+      *tensor = dcp::narrow(*tensor, boxes[i].offsets, boxes[i].sizes);
     named.pairs.emplace_back(file.graph.text(chunks[i].item->key), nodes[i]);
   }
   file.graph.set_root(file.graph.add(std::move(named)));
   return Value::root_of({std::move(file)});
 }
 
-std::string write_shard(nb::handle folder, int rank,
-                        const std::vector<std::pair<std::string, Shape>>& places,
+std::string write_shard(const Address& address, int rank, const std::vector<PiecePlace>& places,
                         const Value& values) {
   std::vector<dcp::Piece> pieces;
   for (const auto& [key, offsets] : places)
     pieces.push_back({key, offsets, sequence_of(*values.node)->at(pieces.size())});
-  return without_gil([&, directory = make_directory(folder)] {
-    return dcp::write_shard(*directory, rank, values.document->file.graph, std::move(pieces));
+  return without_gil([&] {
+    return dcp::write_shard(*address.as_folder(), rank, values.document->file.graph,
+                            std::move(pieces));
   });
 }
 
-void commit(nb::handle folder, const std::vector<ItemRow>& rows,
+void commit(const Address& address, const std::vector<NamedItem>& items,
             const std::vector<std::string>& old_shards) {
   dcp::Catalog catalog;
   std::map<std::string_view, std::size_t> files;
-  for (const auto& [key, path, dtype, shape, chunks] : rows) {
+  for (const auto& [key, path, dtype, shape, chunks] : items) {
     dcp::Item& item =
         catalog.items.emplace_back(dcp::Item{key, path, dtype_named(dtype.value_or("")), shape});
     if (dtype && !item.dtype)
@@ -95,25 +109,45 @@ void commit(nb::handle folder, const std::vector<ItemRow>& rows,
       item.chunks.push_back({entry->second, offsets, sizes});
     }
   }
-  without_gil([&, directory = make_directory(folder)] {
-    dcp::commit(*directory, std::move(catalog), old_shards);
-  });
+  without_gil([&] { dcp::commit(*address.as_folder(), std::move(catalog), old_shards); });
 }
 
 }  // namespace
 
 void bind_dcp(nb::module_& module) {
-  nb::class_<Opened>(module, "ShardedCheckpoint")
-      .def("__init__", &open_checkpoint)
+  nb::class_<NamedChunk>(module, "Chunk")
+      .def(nb::init<std::string, Shape, Shape>(), "shard"_a, "offsets"_a, "sizes"_a)
+      .def_ro("shard", &NamedChunk::shard)
+      .def_ro("offsets", &NamedChunk::offsets)
+      .def_ro("sizes", &NamedChunk::sizes);
+  nb::class_<NamedItem>(module, "Item", "src/folders/dcp_catalog.hpp documents its fields.")
+      .def(nb::init<std::string, std::vector<dcp::PathStep>, std::optional<std::string>, Shape,
+                    std::vector<NamedChunk>>(),
+           "key"_a, "path"_a, "dtype"_a.none(), "shape"_a, "chunks"_a)
+      .def_ro("key", &NamedItem::key)
+      .def_ro("path", &NamedItem::path)
+      .def_ro("dtype", &NamedItem::dtype)
+      .def_ro("shape", &NamedItem::shape)
+      .def_ro("chunks", &NamedItem::chunks);
+  nb::class_<Box>(module, "Box")
+      .def(nb::init<std::size_t, std::size_t, Shape, Shape>(), "item"_a, "chunk"_a, "offsets"_a,
+           "sizes"_a);
+  nb::class_<PiecePlace>(module, "PiecePlace")
+      .def(nb::init<std::string, Shape>(), "key"_a, "offsets"_a);
+  nb::class_<Opened>(module, "ShardedCheckpoint", "The catalog of a distributed checkpoint.")
+      .def("__init__", &open_checkpoint, "folder"_a, "verify"_a)
       .def_prop_ro("checksum", [](const Opened& self) { return self.catalog.checksum; })
-      .def("items", &rows_of)
-      .def("open", &open_boxes);
-  module.def("write_shard", &write_shard);
-  module.def("list_shards", [](nb::handle folder) {
-    return without_gil(
-        [directory = make_directory(folder)] { return dcp::list_shards(*directory); });
-  });
-  module.def("commit_shards", &commit);
+      .def("items", &items_of)
+      .def("open", &open_boxes, "boxes"_a,
+           "A dict with a node for each box. Plain tensors are cut to it.");
+  module.def("write_shard", &write_shard, "folder"_a, "rank"_a, "places"_a, "values"_a);
+  module.def(
+      "list_shards",
+      [](const Address& address) {
+        return without_gil([&] { return dcp::list_shards(*address.as_folder()); });
+      },
+      "folder"_a);
+  module.def("commit_shards", &commit, "folder"_a, "items"_a, "old_shards"_a);
 }
 
 }  // namespace tensorkeep::python

@@ -6,6 +6,13 @@
 #include <string_view>
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
 
 #include <csignal>
 
@@ -16,6 +23,10 @@
 namespace tensorkeep::python {
 
 namespace nb = nanobind;
+using namespace nb::literals;
+
+/// For signatures.
+using IntTuple = nb::typed<nb::tuple, int, nb::ellipsis>;
 
 /// Runs `action` without the GIL. Ctrl-C, or any signal whose handler raises, stops it.
 template <class Action>
@@ -88,17 +99,18 @@ inline std::string to_utf8(nb::handle text) {
 }
 
 /// A name from a file as a str, whatever its bytes are.
-inline nb::object to_str(std::string_view utf8) {
+inline nb::str to_str(std::string_view utf8) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size follows it.
-  return checked(PyUnicode_DecodeUTF8(utf8.data(), std::ssize(utf8), "backslashreplace"));
+  return nb::borrow<nb::str>(
+      checked(PyUnicode_DecodeUTF8(utf8.data(), std::ssize(utf8), "backslashreplace")));
 }
 
-inline nb::object to_tuple(const Shape& numbers) {
+inline IntTuple to_tuple(const Shape& numbers) {
   nb::object tuple = checked(PyTuple_New(std::ssize(numbers)));
   for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i) {
     PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
   }
-  return tuple;
+  return nb::borrow<nb::tuple>(tuple);
 }
 
 /// One of the exception classes in tensorkeep._errors.

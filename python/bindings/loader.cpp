@@ -1,9 +1,9 @@
-#include "loader.hpp"
-
 #include <algorithm>
 #include <map>
 
+#include "bindings.hpp"
 #include "build.hpp"
+#include "io/posix/platform.hpp"
 #include "io/source_storage.hpp"
 #include "model/checkpoint.hpp"
 #include "streams.hpp"
@@ -11,87 +11,162 @@
 #include "value/walk.hpp"
 
 namespace tensorkeep::python {
+namespace {
 
-Loader::Loader(Value root) : root_(std::move(root)), uses_(storages_of(*root_.node)) {}
+/// One dense tensor that can hold a storage.
+struct BufferLayout {
+  nb::str dtype;
+  IntTuple shape;
+  IntTuple strides;
+  nb::str device;  ///< As saved.
+};
 
-nb::list Loader::buffers() const {
-  // Most layouts recur, and every new tuple brings the garbage collector's next pass closer.
-  std::map<std::tuple<DType, Shape, Shape, std::string>, nb::object, std::less<>> known;
-  const auto layout = [&](const DType& dtype, const Shape& shape, const Shape& strides,
-                          const std::string& device) {
-    const auto entry = known.find(std::tie(dtype, shape, strides, device));
-    if (entry != known.end()) return entry->second;
-    return known[{dtype, shape, strides, device}] = nb::make_tuple(
-               to_str(info(dtype).name), to_tuple(shape), to_tuple(strides), to_str(device));
-  };
-  nb::list result;
-  for (const StorageUse& use : uses_) {
-    const Tensor& tensor = *use.tensors.front()->as<Tensor>();
-    result.append(is_whole_buffer(use)
-                      ? layout(tensor.dtype, tensor.shape, tensor.strides, tensor.device)
-                      : layout(DType::UInt8, {static_cast<std::int64_t>(use.storage->size())}, {1},
-                               tensor.device));
-  }
-  return result;
+/// A storage in a mapped file. Unlike Python's own mappings, it holds no descriptor.
+struct MappedBytes {
+  std::shared_ptr<const platform::Mapping> file;
+  std::span<std::byte> bytes;
+};
+
+int get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const std::span<std::byte> bytes = nb::inst_ptr<MappedBytes>(self)->bytes;
+  return PyBuffer_FillInfo(view, self, bytes.data(), std::ssize(bytes), 0, flags);
 }
 
-nb::list Loader::file_offsets() const {
-  struct Place {
-    int descriptor = -1;
-    std::uint64_t offset = 0;
-  };
-  std::vector<Place> places(uses_.size());
-  without_gil([&] {
-    for (std::size_t i = 0; i < uses_.size(); ++i) {
-      const auto* storage = dynamic_cast<const SourceStorage*>(uses_[i].storage.get());
-      if (!storage || storage->size() == 0 || storage->source().descriptor() < 0) continue;
-      const std::uint64_t offset = storage->position();
-      const auto is_aligned = [&](const Node* node) {
-        return offset % info(node->as<Tensor>()->dtype).size == 0;
-      };
-      if (std::ranges::all_of(uses_[i].tensors, is_aligned)) {
-        places[i] = {storage->source().descriptor(), offset};
-      }
+/// The three steps from a graph to Python values.
+class Loader {
+ public:
+  explicit Loader(Value root) : root_(std::move(root)), uses_(storages_of(*root_.node)) {}
+
+  nb::typed<nb::list, BufferLayout> buffers() const {
+    // Most layouts recur, and every new tuple brings the garbage collector's next pass closer.
+    std::map<std::tuple<DType, Shape, Shape, std::string>, nb::object, std::less<>> known;
+    const auto layout = [&](const DType& dtype, const Shape& shape, const Shape& strides,
+                            const std::string& device) {
+      const auto entry = known.find(std::tie(dtype, shape, strides, device));
+      if (entry != known.end()) return entry->second;
+      return known[{dtype, shape, strides, device}] = nb::cast(BufferLayout{
+                 to_str(info(dtype).name), to_tuple(shape), to_tuple(strides), to_str(device)});
+    };
+    nb::list result;
+    for (const StorageUse& use : uses_) {
+      const Tensor& tensor = *use.tensors.front()->as<Tensor>();
+      const auto size = static_cast<std::int64_t>(use.storage->size());
+      result.append(is_whole_buffer(use)
+                        ? layout(tensor.dtype, tensor.shape, tensor.strides, tensor.device)
+                        : layout(DType::UInt8, {size}, {1}, tensor.device));
     }
-  });
-  nb::list result;
-  for (std::size_t i = 0; i < uses_.size(); ++i) {
-    const auto [descriptor, offset] = places[i];
-    result.append(descriptor < 0
-                      ? nb::none()
-                      : nb::object(nb::make_tuple(descriptor, offset, uses_[i].storage->size())));
+    return result;
   }
-  return result;
+
+  std::vector<std::optional<MappedBytes>> map_buffers() const {
+    return without_gil([&] {
+      std::map<const Source*, std::shared_ptr<const platform::Mapping>> files;
+      std::vector<std::optional<MappedBytes>> mapped(uses_.size());
+      for (std::size_t i = 0; i < uses_.size(); ++i) {
+        const SourceStorage* storage = mappable_storage(uses_[i]);
+        if (!storage) continue;
+        const Source& source = storage->source();
+        auto& file = files[&source];
+        if (!file)
+          file = std::make_shared<platform::Mapping>(
+              platform::Mapping::copy_on_write(source.descriptor(), source.size()));
+        if (*file) mapped[i] = {file, file->bytes().subspan(storage->position(), storage->size())};
+      }
+      return mapped;
+    });
+  }
+
+  std::vector<std::size_t> cpu_buffers() const {
+    NodeSet under;
+    for (const Node* node : reachable(cpu_state(root_.document->file.graph))) under.insert(*node);
+    std::vector<std::size_t> indices;
+    for (std::size_t i = 0; i < uses_.size(); ++i) {
+      if (under.contains(*uses_[i].tensors.front())) indices.push_back(i);
+    }
+    return indices;
+  }
+
+  void fill(const nb::dict& destinations) const {
+    std::vector<Transfer> transfers;
+    Items tensors;
+    for (const auto [index, destination] : destinations) {
+      const StorageUse& use = uses_.at(nb::cast<std::size_t>(index));
+      transfers.push_back(make_transfer(use.storage, destination));
+      tensors.push_back(use.tensors.front());
+    }
+    without_gil([&] {
+      run_transfers(transfers,
+                    [&](std::size_t i) { return describe_place(root_.root(), *tensors[i]); });
+    });
+  }
+
+  nb::object build(const nb::list& buffers, nb::handle hooks) const {
+    if (buffers.size() != uses_.size())
+      throw nb::value_error("there must be one tensor for each buffer");
+    return build_python(root_, uses_, buffers, hooks);
+  }
+
+ private:
+  static const SourceStorage* mappable_storage(const StorageUse& use) {
+    const auto* storage = dynamic_cast<const SourceStorage*>(use.storage.get());
+    if (!storage || storage->size() == 0 || storage->source().descriptor() < 0) return nullptr;
+    const auto is_aligned = [&](const Node* node) {
+      return storage->position() % info(node->as<Tensor>()->dtype).size == 0;
+    };
+    return std::ranges::all_of(use.tensors, is_aligned) ? storage : nullptr;
+  }
+
+  Value root_;
+  std::vector<StorageUse> uses_;
+};
+
+void bind_checkpoints(nb::module_& module) {
+  module.attr("CHECKPOINT_KEY") = kCheckpointKey;
+  module.attr("CHECKPOINT_STATES") =
+      std::vector(kCheckpointStates.begin(), kCheckpointStates.end());
+  nb::class_<SavedCheckpoint>(module, "SavedCheckpoint")
+      .def_ro("fields", &SavedCheckpoint::fields)
+      .def_ro("hyperparameters", &SavedCheckpoint::hyperparameters)
+      .def_ro("hyperparameters_type", &SavedCheckpoint::hyperparameters_type)
+      .def_ro("module_type", &SavedCheckpoint::module_type)
+      .def_ro("random_states", &SavedCheckpoint::random_states)
+      .def_ro("state_nodes", &SavedCheckpoint::state_nodes)
+      .def_ro("random_states_node", &SavedCheckpoint::random_states_node);
+  module.def(
+      "adopt_as_checkpoint",
+      [](const Value& root) {
+        const auto* dict = root.node->as<Dict>();
+        if (!dict || dict->ordered || dict->find(kCheckpointKey)) return;
+        root.node->set(lay_out_checkpoint(root.document->file.graph, adopt_as_checkpoint(*dict)));
+      },
+      "root"_a, "Make a Checkpoint of a plain dict, as flytekit writes it. Anything else stays.");
 }
 
-std::vector<std::size_t> Loader::cpu_buffers() const {
-  NodeSet under;
-  for (const Node* node : reachable(cpu_state(root_.document->file.graph))) under.insert(*node);
-  std::vector<std::size_t> indices;
-  for (std::size_t i = 0; i < uses_.size(); ++i) {
-    if (under.contains(*uses_[i].tensors.front())) indices.push_back(i);
-  }
-  return indices;
-}
+}  // namespace
 
-void Loader::fill(const nb::dict& destinations) const {
-  std::vector<Transfer> transfers;
-  Items tensors;
-  for (const auto [index, destination] : destinations) {
-    const StorageUse& use = uses_.at(nb::cast<std::size_t>(index));
-    transfers.push_back(make_transfer(use.storage, destination));
-    tensors.push_back(use.tensors.front());
-  }
-  without_gil([&] {
-    run_transfers(transfers,
-                  [&](std::size_t i) { return describe_place(root_.root(), *tensors[i]); });
-  });
-}
-
-nb::object Loader::build(const nb::list& buffers, nb::handle hooks) const {
-  if (buffers.size() != uses_.size())
-    throw nb::value_error("there must be one tensor for each buffer");
-  return build_python(root_, uses_, buffers, hooks);
+void bind_loader(nb::module_& module) {
+  bind_checkpoints(module);
+  nb::class_<BufferLayout>(module, "BufferLayout")
+      .def_ro("dtype", &BufferLayout::dtype)
+      .def_ro("shape", &BufferLayout::shape)
+      .def_ro("strides", &BufferLayout::strides)
+      .def_ro("device", &BufferLayout::device);
+  static const std::array<PyType_Slot, 2> kSlots{
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
+  const nb::class_<MappedBytes> mapped(module, "MappedBytes", "A writable buffer, copied on write.",
+                                       nb::type_slots(kSlots.data()));
+  nb::class_<Loader>(
+      module, "Loader",
+      "Turns a graph into Python values: allocate `buffers()`, `fill()` them, then `build()`.")
+      .def(nb::init<Value>(), "root"_a)
+      .def("buffers", &Loader::buffers, "One for each storage.")
+      .def("map_buffers", &Loader::map_buffers, "The bytes of each buffer that can be mapped.")
+      .def("cpu_buffers", &Loader::cpu_buffers,
+           "Those that torch needs on the CPU, such as a Checkpoint's random states.")
+      .def("fill", &Loader::fill, "destinations"_a,
+           "By index: an address, `write(offset, bytes)`, which is called on any thread, or None "
+           "to verify alone.")
+      .def("build", &Loader::build, "buffers"_a, "hooks"_a);
 }
 
 }  // namespace tensorkeep::python

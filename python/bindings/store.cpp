@@ -1,38 +1,24 @@
-#include "store.hpp"
-
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include "streams.hpp"
 #include "tensorkeep/store.hpp"
+
+#include "bindings.hpp"
 #include "value.hpp"
 
 namespace tensorkeep::python {
 namespace {
 
-using namespace nb::literals;
-
-using BestRule = std::tuple<std::string, bool, std::size_t>;
-
-Goal goal_of(bool highest) { return highest ? Goal::Max : Goal::Min; }
-
-void create(Store* self, nb::handle folder, std::optional<std::size_t> keep_last,
-            const std::optional<BestRule>& keep_best) {
-  Retention retention{keep_last};
-  if (keep_best) {
-    const auto& [metric, highest, count] = *keep_best;
-    retention.keep_best = {metric, goal_of(highest), count};
-  }
-  without_handlers([&, path = to_path(folder)] { return new (self) Store(path, retention); });
+void create(Store* self, const Address& address, std::optional<std::size_t> keep_last,
+            const std::optional<KeepBest>& keep_best) {
+  if (address.step) throw nb::value_error("it names a step of a store, and not a folder");
+  without_handlers([&] { return new (self) Store(address.as_folder(), {keep_last, keep_best}); });
 }
 
 }  // namespace
 
 void bind_store(nb::module_& module) {
-  nb::class_<Store>(module, "Store")
+  nb::enum_<Goal>(module, "Goal").value("MIN", Goal::Min).value("MAX", Goal::Max);
+  nb::class_<KeepBest>(module, "KeepBest")
+      .def(nb::init<std::string, Goal, std::size_t>(), "metric"_a, "goal"_a, "count"_a);
+  nb::class_<Store>(module, "Store", "include/tensorkeep/store.hpp documents it.")
       .def("__init__", &create, "folder"_a, "keep_last"_a.none(), "keep_best"_a.none())
       .def("save",
            [](Store& store, std::int64_t step, const Value& root, const Metrics& metrics,
@@ -44,7 +30,7 @@ void bind_store(nb::module_& module) {
       .def("steps",
            [](const Store& store) { return without_handlers([&] { return store.steps(); }); })
       .def("log",
-           [](const Store& store) {
+           [](const Store& store) -> nb::typed<nb::dict, int, Metrics> {
              nb::dict metrics;
              for (const StepInfo& step : without_handlers([&] { return store.log(); })) {
                if (!step.damage.empty())
@@ -54,8 +40,8 @@ void bind_store(nb::module_& module) {
              return metrics;
            })
       .def("best",
-           [](const Store& store, const std::string& metric, bool highest) {
-             return without_handlers([&] { return store.best(metric, goal_of(highest)); });
+           [](const Store& store, const std::string& metric, Goal goal) {
+             return without_handlers([&] { return store.best(metric, goal); });
            })
       .def("wait", [](const Store& store) { without_handlers([&] { store.wait(); }); })
       .def("settle", [](const Store& store) { without_handlers([&] { store.settle(); }); })

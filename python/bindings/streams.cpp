@@ -4,44 +4,63 @@
 #include <filesystem>
 #include <mutex>
 
-#include "api/locator.hpp"
+#include "errors.hpp"
+#include "io/posix/files.hpp"
 
 namespace tensorkeep::python {
 namespace {
 
-std::size_t read_into(const nb::object& reader, std::uint64_t offset, std::span<std::byte> out) {
+template <class Call>
+decltype(auto) call_python(Owner owner, const Call& call) {
+  if (owner == Owner::Driver) return call_driver(call);
   const nb::gil_scoped_acquire gil;
-  const nb::object count =
-      with_memoryview(out, [&](nb::handle view) { return reader.attr("read")(offset, view); });
-  return std::min(out.size(), nb::cast<std::size_t>(count));
+  return call();
+}
+
+std::size_t read_into(const nb::object& reader, Owner owner, std::uint64_t offset,
+                      std::span<std::byte> out) {
+  return call_python(owner, [&] {
+    const nb::object count =
+        with_memoryview(out, [&](nb::handle view) { return reader.attr("read")(offset, view); });
+    return std::min(out.size(), nb::cast<std::size_t>(count));
+  });
 }
 
 class ReaderSource final : public Source {
  public:
-  explicit ReaderSource(nb::handle reader)
+  ReaderSource(nb::handle reader, Owner owner)
       : reader_(share(reader)),
+        owner_(owner),
         size_(nb::cast<std::uint64_t>(reader.attr("size"))),
-        is_sequential_(nb::cast<bool>(reader.attr("is_sequential"))) {}
+        version_(to_utf8(reader.attr("version"))),
+        is_sequential_(nb::cast<bool>(reader.attr("is_sequential"))),
+        counts_requests_(nb::cast<bool>(reader.attr("counts_requests"))) {}
 
   std::uint64_t size() const override { return size_; }
   Access access() const override { return is_sequential_ ? Access::Sequential : Access::Latent; }
+  std::string version() const override { return version_; }
+  bool counts_requests() const { return counts_requests_; }
 
  private:
   std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const override {
     std::unique_lock lock(position_, std::defer_lock);
     if (is_sequential_) lock.lock();
-    return read_into(*reader_, offset, out.first(std::min(out.size(), kChunkBytes)));
+    if (!counts_requests_) out = out.first(std::min(out.size(), kChunkBytes));
+    return read_into(*reader_, owner_, offset, out);
   }
 
   Shared reader_;
+  Owner owner_;
   std::uint64_t size_;
+  std::string version_;
   bool is_sequential_;
+  bool counts_requests_;
   mutable std::mutex position_;
 };
 
 class WriterSink final : public Sink {
  public:
-  explicit WriterSink(Shared writer) : writer_(std::move(writer)) {}
+  WriterSink(nb::handle writer, Owner owner) : writer_(share(writer)), owner_(owner) {}
 
   ~WriterSink() override {
     if (is_committed_) return;
@@ -56,25 +75,64 @@ class WriterSink final : public Sink {
   bool can_seek() const override { return false; }
 
   void reserve(std::uint64_t size) override {
-    const nb::gil_scoped_acquire gil;
-    writer_->attr("begin")(size);
+    call_python(owner_, [&] { writer_->attr("begin")(size); });
   }
 
   void write(std::uint64_t /*offset*/, std::span<const std::byte> bytes) override {
-    const nb::gil_scoped_acquire gil;
     // A copy, because file objects may keep what they are given.
-    writer_->attr("write")(nb::bytes(bytes.data(), bytes.size()));
+    call_python(owner_, [&] { writer_->attr("write")(nb::bytes(bytes.data(), bytes.size())); });
   }
 
   void commit() override {
-    const nb::gil_scoped_acquire gil;
-    writer_->attr("commit")();
+    call_python(owner_, [&] { writer_->attr("commit")(); });
     is_committed_ = true;
   }
 
  private:
   Shared writer_;
+  Owner owner_;
   bool is_committed_ = false;
+};
+
+class DriverDirectory final : public Directory {
+ public:
+  explicit DriverDirectory(nb::handle driver) : driver_(share(driver)) {}
+
+  std::string location(const std::string& name) const override {
+    return call_driver([&] { return to_utf8(call("location", name)); });
+  }
+  Guarantees guarantees() const override {
+    return call_driver([&] { return nb::cast<Guarantees>(driver_->attr("guarantees")()); });
+  }
+  std::vector<std::string> list() const override {
+    return call_driver(
+        [&] { return nb::cast<std::vector<std::string>>(driver_->attr("names")()); });
+  }
+  std::optional<Status> status(const std::string& name) const override {
+    return call_driver([&] { return nb::cast<std::optional<Status>>(call("status", name)); });
+  }
+  DirectoryPtr subfolder(const std::string& name) const override {
+    return call_driver([&] { return make_directory(call("subfolder", name)); });
+  }
+  SourcePtr open(const std::string& name) const override {
+    return call_driver([&] { return make_source(call("open", name), Owner::Driver); });
+  }
+  std::unique_ptr<Sink> create(const std::string& name, Creation creation) const override {
+    return call_driver([&] {
+      return make_sink(call("create", name, creation == Creation::IfAbsent), Owner::Driver);
+    });
+  }
+  void remove(const std::string& name) const override {
+    call_driver([&] { call("remove", name); });
+  }
+
+ private:
+  template <class... Others>
+  nb::object call(const char* method, const std::string& name, Others... others) const {
+    return driver_->attr(method)(to_str(name), others...);
+  }
+
+  Shared driver_;
 };
 
 class CallbackStorage final : public Storage {
@@ -93,88 +151,29 @@ class CallbackStorage final : public Storage {
   std::uint64_t size_;
 };
 
-SourcePtr make_source(nb::handle target) {
-  if (const nb::object descriptor = target.attr("descriptor"); !descriptor.is_none()) {
-    return skip_bytes(open_descriptor(nb::cast<int>(descriptor), to_utf8(target.attr("name"))),
-                      nb::cast<std::uint64_t>(target.attr("start")));
-  }
-  if (!target.attr("size").is_none()) {
-    constexpr std::size_t kEndBytes = std::size_t{32} << 10;
-    const SourcePtr source = std::make_shared<ReaderSource>(target);
-    return source->access() == Access::Latent ? keep_ends(source, kEndBytes) : source;
-  }
-  return without_gil([reader = share(target)] {
-    return spool([&](std::span<std::byte> out) { return read_into(*reader, 0, out); });
-  });
-}
-
-class RemoteDirectory final : public Directory {
- public:
-  explicit RemoteDirectory(nb::handle folder)
-      : folder_(share(folder)), location_(to_utf8(folder.attr("name"))) {}
-
-  std::filesystem::path location() const override { return location_; }
-
-  std::vector<std::string> list() const override {
-    const nb::gil_scoped_acquire gil;
-    std::vector<std::string> names;
-    for (const nb::handle name : folder_->attr("list")()) names.push_back(to_utf8(name));
-    return names;
-  }
-
-  SourcePtr open(const std::string& name) const override {
-    const nb::gil_scoped_acquire gil;
-    return make_source(folder_->attr("open")(to_str(name)));
-  }
-
-  std::unique_ptr<Sink> create(const std::string& name) const override {
-    const nb::gil_scoped_acquire gil;
-    return std::make_unique<WriterSink>(share(folder_->attr("create")(to_str(name))));
-  }
-
-  void remove(const std::string& name) const override {
-    const nb::gil_scoped_acquire gil;
-    folder_->attr("remove")(to_str(name));
-  }
-
- private:
-  Shared folder_;
-  std::string location_;
-};
-
 }  // namespace
 
-std::filesystem::path to_path(nb::handle bytes) {
-  char* text = nullptr;
-  // Without a length, this refuses a path with a null byte in it.
-  if (PyBytes_AsStringAndSize(bytes.ptr(), &text, nullptr) != 0) throw nb::python_error();
-  return text;
-}
-
-DirectoryPtr make_directory(nb::handle folder) {
-  if (nb::isinstance<nb::bytes>(folder)) return local_directory(to_path(folder));
-  return std::make_shared<RemoteDirectory>(folder);
-}
-
-File read_target(nb::handle target, bool verify) {
-  if (nb::isinstance<nb::tuple>(target)) {
-    const nb::object file = target[1];
-    const SourcePtr source = file.is_none() ? nullptr : make_source(file);
-    return without_gil([&, folder = make_directory(nb::object(target[0]))] {
-      return source ? read_file_in(*folder, source, verify) : read_folder(*folder, verify);
+SourcePtr make_source(nb::handle reader, Owner owner) {
+  if (const nb::object descriptor = reader.attr("descriptor"); !descriptor.is_none()) {
+    return skip_bytes(open_descriptor(nb::cast<int>(descriptor), to_utf8(reader.attr("name"))),
+                      nb::cast<std::uint64_t>(reader.attr("start")));
+  }
+  if (reader.attr("size").is_none()) {
+    return without_gil([owner, stream = share(reader)] {
+      return spool([&](std::span<std::byte> out) { return read_into(*stream, owner, 0, out); });
     });
   }
-  if (nb::isinstance<nb::bytes>(target)) {
-    return without_gil([&, path = to_path(target)] { return open_unlabelled(path, verify); });
-  }
-  return without_gil([&, source = make_source(target)] { return read_file(source, verify); });
+  constexpr std::size_t kEndBytes = std::size_t{32} << 10;
+  const auto source = std::make_shared<ReaderSource>(reader, owner);
+  if (source->access() != Access::Latent) return source;
+  return keep_ends(source->counts_requests() ? read_ahead(source) : source, kEndBytes);
 }
 
-SinkOpener make_sink_opener(nb::handle target) {
-  if (nb::isinstance<nb::bytes>(target))
-    return [path = to_path(target)] { return open_sink(path); };
-  return [writer = share(target)] { return std::make_unique<WriterSink>(writer); };
+std::unique_ptr<Sink> make_sink(nb::handle writer, Owner owner) {
+  return std::make_unique<WriterSink>(writer, owner);
 }
+
+DirectoryPtr make_directory(nb::handle driver) { return std::make_shared<DriverDirectory>(driver); }
 
 StoragePtr callback_storage(nb::handle read, std::uint64_t size) {
   return std::make_shared<CallbackStorage>(read, size);

@@ -2,28 +2,25 @@
 
 #include <memory>
 
-#include "formats/registry.hpp"
 #include "gil.hpp"
 #include "io/mover.hpp"
-#include "io/sink.hpp"
-#include "io/source.hpp"
+#include "tensorkeep/io.hpp"
 
 // Python's files and callbacks as the core's sources, sinks and storages. These functions need the
 // GIL. What they return does not: it takes the GIL for each call into Python.
 namespace tensorkeep::python {
 
-std::filesystem::path to_path(nb::handle bytes);
+/// A caller gets back just what its own file object raised. A driver's errors become the core's.
+enum class Owner : std::uint8_t { Caller, Driver };
 
-/// `folder` is a path as bytes, or a tensorkeep._urls.Folder.
-DirectoryPtr make_directory(nb::handle folder);
+/// `reader` is a tensorkeep._io._streams.Reader.
+SourcePtr make_source(nb::handle reader, Owner owner);
 
-/// `target` is a path as bytes, a tensorkeep._streams.Reader, or a Folder paired with a reader of
-/// one of its files or with None.
-File read_target(nb::handle target, bool verify);
+/// `writer` is a tensorkeep._io._streams.Writer.
+std::unique_ptr<Sink> make_sink(nb::handle writer, Owner owner);
 
-/// `target` is a path as bytes, or a tensorkeep._streams.Writer. Nothing is opened until the result
-/// is called.
-SinkOpener make_sink_opener(nb::handle target);
+/// `driver` is a tensorkeep._io._directory.Directory.
+DirectoryPtr make_directory(nb::handle driver);
 
 /// Memory that is not addressable, such as a GPU's, behind `read(offset, memoryview)`.
 StoragePtr callback_storage(nb::handle read, std::uint64_t size);

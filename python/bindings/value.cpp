@@ -3,20 +3,13 @@
 #include <optional>
 #include <vector>
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
-#include "base/text.hpp"
+#include "bindings.hpp"
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/paths.hpp"
 
 namespace tensorkeep::python {
 namespace {
-
-using namespace nb::literals;
 
 nb::object text_to_python(const Text& text) {
   const std::string& utf8 = text.utf8;
@@ -79,7 +72,7 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("shape", [](const Tensor& tensor) { return to_tuple(tensor.shape); })
       .def_prop_ro("strides", [](const Tensor& tensor) { return to_tuple(tensor.strides); })
       .def_prop_ro("device", [](const Tensor& tensor) { return to_str(tensor.device); })
-      .def_prop_ro("has_storage", [](const Tensor& tensor) { return tensor.storage != nullptr; })
+      .def_prop_ro("is_plain", &is_plain)
       .def_ro("offset", &Tensor::offset)
       .def_ro("conjugated", &Tensor::conjugated)
       .def_ro("negated", &Tensor::negated)
@@ -117,28 +110,39 @@ void check_ordered_dict_attribute(nb::handle name) {
 
 void bind_value(nb::module_& module) {
   bind_tensor(module);
-  // _core.pyi documents these.
-  nb::class_<Value>(module, "Node")
+  nb::class_<Value>(module, "Node",
+                    "One inert value of a graph. What its kind does not have is None, or empty.")
       .def_prop_ro("id", [](const Value& value) { return value.node->id(); })
-      .def_prop_ro("kind", [](const Value& value) { return kind_of(*value.node); })
-      .def_prop_ro("items", &items_of)
+      .def_prop_ro(
+          "kind", [](const Value& value) { return kind_of(*value.node); },
+          "One of scalar, list, tuple, set, dict, name, tensor, call and new.")
+      .def_prop_ro("items", &items_of,
+                   "The members of a list, tuple or set, or the arguments of an object.")
       .def_prop_ro("pairs", &pairs_of)
-      .def_prop_ro("tensor", [](const Value& value) { return value.node->as<Tensor>(); })
-      .def_prop_ro("scalar",
-                   [](const Value& value) {
-                     const nb::object scalar = scalar_to_python(*value.node);
-                     return scalar.is_valid() ? scalar : nb::none();
-                   })
-      .def_prop_ro("name",
-                   [](const Value& value) -> nb::object {
-                     const Name* name = name_in(*value.node);
-                     return name ? to_str(name->dotted()) : nb::none();
-                   })
-      .def_prop_ro("module",
-                   [](const Value& value) -> nb::object {
-                     const Name* name = name_in(*value.node);
-                     return name ? to_str(name->module) : nb::none();
-                   })
+      .def_prop_ro(
+          "tensor", [](const Value& value) { return value.node->as<Tensor>(); },
+          nb::sig("def tensor(self) -> TensorInfo | None"))
+      .def_prop_ro(
+          "scalar",
+          [](const Value& value) {
+            const nb::object scalar = scalar_to_python(*value.node);
+            return scalar.is_valid() ? scalar : nb::none();
+          },
+          nb::sig("def scalar(self) -> typing.Any"))
+      .def_prop_ro(
+          "name",
+          [](const Value& value) {
+            const Name* name = name_in(*value.node);
+            return name ? std::optional(to_str(name->dotted())) : std::nullopt;
+          },
+          "The dotted name of a name, an object's class or function, or a tensor's subclass.")
+      .def_prop_ro(
+          "module",
+          [](const Value& value) {
+            const Name* name = name_in(*value.node);
+            return name ? std::optional(to_str(name->module)) : std::nullopt;
+          },
+          "The part of `name` that is a module.")
       .def_prop_ro("callee",
                    [](const Value& value) {
                      const auto* object = value.node->as<Object>();

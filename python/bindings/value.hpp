@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "formats/registry.hpp"
 #include "gil.hpp"
+#include "tensorkeep/file.hpp"
 
 namespace tensorkeep::python {
 
@@ -36,7 +36,5 @@ nb::object scalar_to_python(const Node& node);
 /// Throws FormatError unless an OrderedDict may have an attribute of this name. With one called
 /// "items", whoever went through the dict would be calling something of the file's choice.
 void check_ordered_dict_attribute(nb::handle name);
-
-void bind_value(nb::module_& module);
 
 }  // namespace tensorkeep::python

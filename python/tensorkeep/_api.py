@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from tensorkeep import _core
-from tensorkeep._errors import FormatError, MismatchError, about
-from tensorkeep._graph import _reduce
-from tensorkeep._graph._build import materialize
+from tensorkeep._errors import MismatchError, about
+from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _files
 from tensorkeep._io._files import File
 from tensorkeep._io._urls import StorageOptions
+from tensorkeep._loading import materialize, whole_value
 from tensorkeep._names import dotted_name, is_instance
 from tensorkeep._trust._policy import Policy, Unknown, require_data
 
@@ -46,12 +46,11 @@ def save(
     """
     if format not in (None, "torch", "safetensors"):
         raise ValueError(f'format must be "torch" or "safetensors", not {format!r}')
-    name, notes = _files.name_of(f), dict(metadata or {})
+    notes = dict(metadata or {})
     if not all(isinstance(text, str) for text in (*notes, *notes.values())):
         raise TypeError("the keys and values of metadata must be strings")
-    as_safetensors = format == "safetensors" if format else _core.names_safetensors(name)
-    with about(name), _files.sink(f, storage_options) as target:
-        _core.write(_core.capture(obj, _reduce), target, as_safetensors, notes)
+    with about(_files.name_of(f)):
+        _files.write(capture(obj), f, storage_options, notes, format)
 
 
 @overload
@@ -112,22 +111,14 @@ def load(
         storage_options: For the fsspec file system of a URL.
     """
     policy = Policy(trusted, rename, unknown, bool(weights_only))
-    with _files.parsed(f, verify, storage_options) as (root, format):
-        refuse_torchscript(format)
+    with _files.parsed(f, verify, storage_options) as file:
+        root = whole_value(file)
         if cls is not None:
             policy.expect(root, cls)
         value = materialize(root, policy, map_location, mmap=bool(mmap), verify=verify)
         if cls is not None and not is_instance(value, cls):
             raise MismatchError(f"it holds a {dotted_name(type(value))}, not a {dotted_name(cls)}")
     return value
-
-
-def refuse_torchscript(format: str) -> None:
-    if format == "TorchScript":
-        raise FormatError(
-            "it is a TorchScript archive, whose model is code. Read its weights with "
-            "tk.load_state_dict or tk.open, or run it with torch.jit.load"
-        )
 
 
 def load_state_dict(
@@ -146,8 +137,8 @@ def load_state_dict(
     is under one. The result holds tensors and data alone, and whatever is `trusted`, as in `load`.
     """
     policy = Policy(trusted)
-    with _files.parsed(f, verify, storage_options) as (root, _):
-        found = _core.find_weights(root, key)
+    with _files.parsed(f, verify, storage_options) as file:
+        found = _core.find_weights(file.root, key)
         require_data(policy.beyond_data(found))
         weights: OrderedDict[str, Any] = materialize(found, policy, map_location)
     return weights
@@ -173,8 +164,10 @@ def load_into(
     from tensorkeep._graph._weights import FileWeights
     from tensorkeep._torch._into import fill_module
 
-    with _files.parsed(f, verify, storage_options) as (root, _):
-        weights = FileWeights(_core.find_weights(root, key), Policy(trusted), verify)
+    with _files.parsed(f, verify, storage_options) as file:
+        weights = FileWeights(
+            _core.find_weights(file.root, key), Policy(trusted), verify, materialize
+        )
         return fill_module(module, weights, strict)
 
 
@@ -183,4 +176,4 @@ def digest(obj: object) -> str:
 
     It leaves out a Checkpoint's random state. It detects change, but is not cryptographic.
     """
-    return _core.digest(_core.capture(obj, _reduce))
+    return _core.digest(capture(obj))

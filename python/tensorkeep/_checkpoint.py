@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorkeep import _core
-from tensorkeep._errors import CorruptError, FormatError, MismatchError, UnsavableError
+from tensorkeep._errors import MismatchError, UnsavableError
+from tensorkeep._graph._reduce import SavedAsCheckpoint
 from tensorkeep._names import dotted_name
 from tensorkeep._trust import _instances
 
@@ -20,13 +21,12 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", bound="nn.Module")
 
-_KEY = "__tensorkeep__"
-_VERSION = 1
-_STATE_DICTS = ("module_state_dict", "optimizer_state_dict", "scheduler_state_dict")
+_STATE_DICTS: tuple[str, ...] = tuple(_core.CHECKPOINT_STATES)
+_MODULE, _OPTIMIZER, _ = _STATE_DICTS
 _FIELDS = (*_STATE_DICTS, "epoch", "step", "loss", "extra")
 
 
-class Checkpoint(Mapping[str, Any]):
+class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
     """State dicts, hyperparameters, progress and the state of the random generators.
 
     A new Checkpoint borrows the live tensors, so making one is cheap. Saving it after training has
@@ -157,12 +157,10 @@ class Checkpoint(Mapping[str, Any]):
             _weights.require_data_or_own(self._beyond_data.get("rng", ()), None)
             _rng.check(state)
         if optimizer is not None:
-            _check_optimizer(optimizer, self._fields["optimizer_state_dict"])
+            _check_optimizer(optimizer, self._fields[_OPTIMIZER])
 
         if module is not None:
-            _into.fill_module(
-                module, _weights.LoadedWeights(self._fields["module_state_dict"]), True
-            )
+            _into.fill_module(module, _weights.LoadedWeights(self._fields[_MODULE]), True)
         for name, target in zip(_STATE_DICTS[1:], (optimizer, scheduler), strict=True):
             if target is not None:
                 target.load_state_dict(_borrow.clone_all(self._fields[name]))
@@ -210,76 +208,54 @@ class Checkpoint(Mapping[str, Any]):
         return object.__new__, (Checkpoint,), {**vars(self), "_loans": []}
 
     def _flat(self) -> dict[str, Any]:
-        reserved = {*self._fields, *_STATE_DICTS, _KEY}
+        reserved = {*self._fields, *_STATE_DICTS, _core.CHECKPOINT_KEY}
         return self._fields | {k: v for k, v in (self._values or {}).items() if k not in reserved}
 
     def _check_loans(self) -> None:
         if any(loan.has_changed() for loan in self._loans):
             raise UnsavableError(
-                "its tensors have changed since this Checkpoint was made. Make it just before "
-                "saving, or keep checkpoint.snapshot()"
+                "its tensors have changed since this Checkpoint was made",
+                remedy="Make it just before saving, or keep checkpoint.snapshot()",
             )
 
-    def _to_dict(self) -> dict[str, Any]:
+    def _form(self) -> _core.CheckpointForm:
         self._check_loans()
-        own = {"version": _VERSION, "fields": list(self._fields), "hyperparameters": self._values}
-        return {**self._flat(), _KEY: own | self._notes}
+        return _core.CheckpointForm(
+            fields=self._fields,
+            hyperparameters=self._values,
+            hyperparameters_type=self._notes["hyperparameters_type"],
+            module_type=self._notes["module_type"],
+            random_states=self._notes["rng"],
+        )
 
     @staticmethod
-    def _from_plain(saved: dict[Any, Any], beyond_data: dict[str, set[str]]) -> object:
-        """From a dict of state dicts and hyperparameters, as flytekit writes them."""
-        values = {name: value for name, value in saved.items() if not _is_among(name, _STATE_DICTS)}
-        notes = {"version": _VERSION, "fields": [], "hyperparameters": values or None}
-        return Checkpoint._from_dict(saved | {_KEY: notes}, lambda name: None, beyond_data)
-
-    @staticmethod
-    def _from_dict(
-        saved: dict[Any, Any], find_class: Callable[[str], Any], beyond_data: dict[str, set[str]]
-    ) -> object:
-        notes = saved[_KEY]
-        if type(notes) is not dict or type(notes.get("version")) is not int:
-            return saved
-        if notes["version"] != _VERSION:
-            raise FormatError(
-                f"it is a Checkpoint of version {notes['version']}, and this tensorkeep reads "
-                f"version {_VERSION}. Upgrade tensorkeep"
-            )
-        fields, values = notes.get("fields"), notes.get("hyperparameters")
-        if type(fields) is not list or not (values is None or type(values) is dict):
-            raise CorruptError("the Checkpoint's own record is malformed")
-        reserved = {name for name in fields if type(name) is str} | {*_STATE_DICTS, _KEY}
-        values = None if values is None else dict(values)
+    def _from_saved(saved: _core.SavedCheckpoint, policy: Policy) -> Checkpoint:
         checkpoint = object.__new__(Checkpoint)
-        checkpoint._loans, checkpoint._fields, checkpoint._values = [], {}, values
-        checkpoint._beyond_data = beyond_data
-        # The top level is what other tools see and edit, so it has the last word.
-        for name, value in saved.items():
-            if values is not None and name in values and not _is_among(name, reserved):
-                values[name] = value
-            elif not _is_among(name, [_KEY]):
-                checkpoint._fields[name] = value
+        checkpoint._loans, checkpoint._fields, checkpoint._values = (
+            [],
+            saved.fields,
+            saved.hyperparameters,
+        )
         checkpoint._notes = {
-            n: notes[n] if type(notes.get(n)) is str else None
-            for n in ("hyperparameters_type", "module_type")
-        } | {"rng": notes.get("rng")}
-        name = checkpoint._notes["hyperparameters_type"]
-        cls = find_class(name) if name and values is not None else None
-        fits = cls is not None and set(_field_names(cls)) == set(values or ())
-        is_namespace = name == "argparse.Namespace"
-        checkpoint._record_class = argparse.Namespace if is_namespace else cls if fits else None
+            "hyperparameters_type": saved.hyperparameters_type,
+            "module_type": saved.module_type,
+            "rng": saved.random_states,
+        }
+        states = {**saved.state_nodes, "rng": saved.random_states_node}
+        checkpoint._beyond_data = {
+            name: policy.beyond_data(node) for name, node in states.items() if node
+        }
+        checkpoint._record_class = _find_record_class(saved, policy)
         return checkpoint
 
 
-def beyond_data_in(node: _core.Node, policy: Policy) -> dict[str, set[str]]:
-    """For a Checkpoint's dict: what each state that `restore` would use has besides data."""
-    notes = node.get(_KEY)
-    states = {name: node.get(name) for name in _STATE_DICTS} | {"rng": notes and notes.get("rng")}
-    return {name: policy.beyond_data(state) for name, state in states.items() if state}
-
-
-def _is_among(key: object, names: Container[str]) -> bool:
-    """`key in names`, without comparing a key of the file's choice."""
-    return type(key) is str and key in names
+def _find_record_class(saved: _core.SavedCheckpoint, policy: Policy) -> type[Any] | None:
+    """The class of the hyperparameters, if it may be used and still has their fields."""
+    name, values = saved.hyperparameters_type, saved.hyperparameters
+    if name == "argparse.Namespace":
+        return argparse.Namespace
+    cls = policy.record_class(name) if name and values is not None else None
+    return cls if cls is not None and set(_field_names(cls)) == set(values or ()) else None
 
 
 def _is_dict(value: object) -> bool:

@@ -1,202 +1,491 @@
-"""The C++ core. Its functions release the GIL while they touch files or tensor data."""
+"""
+The C++ core. Its functions release the GIL while they touch files or tensor data.
+"""
 
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any, Literal, TypeAlias, final
+from collections.abc import Callable, Mapping, Sequence
+import enum
+from typing import Any
 
-from tensorkeep._graph._build import Hooks
-from tensorkeep._io._remote import Download, Upload
-from tensorkeep._io._streams import Reader, Writer
-from tensorkeep._io._urls import Folder
 
-_Shape: TypeAlias = tuple[int, ...]
-# An address, `write(offset, bytes)`, which is called on any thread, or None to verify alone.
-_Destination: TypeAlias = int | Callable[[int, memoryview], None] | None
-# A name, its shape or None for any, and a non-zero number that tied keys share.
-_WeightKey: TypeAlias = tuple[str, Sequence[int] | None, int]
+VERSION: str = '0.1.0'
 
-# A key, its path, its dtype or None for bytes, its shape, and its chunks: shard, offsets, sizes.
-_Item: TypeAlias = tuple[
-    str,
-    Sequence[int | str],
-    str | None,
-    Sequence[int],
-    Sequence[tuple[str, Sequence[int], Sequence[int]]],
-]
-
-VERSION: str
-
-@final
 class TensorInfo:
     @property
     def layout(self) -> str: ...
+
     @property
     def dtype(self) -> str: ...
+
     @property
-    def shape(self) -> _Shape: ...
+    def shape(self) -> tuple[int, ...]: ...
+
     @property
-    def strides(self) -> _Shape: ...
-    @property
-    def offset(self) -> int: ...
+    def strides(self) -> tuple[int, ...]: ...
+
     @property
     def device(self) -> str: ...
+
     @property
-    def has_storage(self) -> bool: ...
+    def is_plain(self) -> bool: ...
+
+    @property
+    def offset(self) -> int: ...
+
     @property
     def conjugated(self) -> bool: ...
+
     @property
     def negated(self) -> bool: ...
+
     @property
     def requires_grad(self) -> bool: ...
+
     @property
     def is_parameter(self) -> bool: ...
 
-@final
 class Node:
-    """One inert value of a graph. What its kind does not have is None, or empty."""
+    """
+    One inert value of a graph. What its kind does not have is None, or empty.
+    """
 
     @property
     def id(self) -> int: ...
+
     @property
-    def kind(
-        self,
-    ) -> Literal["scalar", "list", "tuple", "set", "dict", "name", "tensor", "call", "new"]: ...
-    @property
-    def scalar(self) -> Any: ...
+    def kind(self) -> str:
+        """One of scalar, list, tuple, set, dict, name, tensor, call and new."""
+
     @property
     def items(self) -> list[Node]:
         """The members of a list, tuple or set, or the arguments of an object."""
+
     @property
     def pairs(self) -> list[tuple[Node, Node]]: ...
+
     @property
     def tensor(self) -> TensorInfo | None: ...
+
+    @property
+    def scalar(self) -> Any: ...
+
     @property
     def name(self) -> str | None:
-        """The dotted name of a name, an object's class or function, or a tensor's subclass."""
+        """
+        The dotted name of a name, an object's class or function, or a tensor's subclass.
+        """
+
     @property
     def module(self) -> str | None:
         """The part of `name` that is a module."""
+
     @property
     def callee(self) -> Node | None: ...
+
     @property
     def state(self) -> Node | None: ...
+
     @property
     def state_setter(self) -> Node | None: ...
-    def get(self, key: str, /) -> Node | None:
-        """A dict's value for `key`."""
-    def place(self) -> str:
-        """Where the node is, for a message."""
 
-@final
-class Loader:
-    """Turns a graph into Python values: allocate `buffers()`, `fill()` them, then `build()`."""
+    def get(self, arg: str, /) -> Node | None: ...
 
-    def __init__(self, root: Node, /) -> None: ...
-    def buffers(self) -> list[tuple[str, _Shape, _Shape, str]]:
-        """The dtype, shape, strides and saved device of one dense tensor for each storage."""
-    def file_offsets(self) -> list[tuple[int, int, int] | None]:
-        """For each buffer that can be mapped, a file descriptor, an offset and a size."""
-    def cpu_buffers(self) -> list[int]:
-        """Those that torch needs on the CPU, such as a Checkpoint's random states."""
-    def fill(self, destinations: dict[int, _Destination], /) -> None: ...
-    def build(self, buffers: list[Any], hooks: Hooks, /) -> Any: ...
+    def place(self) -> str: ...
 
-@final
-class WeightMatch:
+class Status:
+    def __init__(self, is_folder: bool, size: int) -> None: ...
+
     @property
-    def names(self) -> list[str]:
-        """For each saved key, its name in the module."""
-    @property
-    def missing(self) -> list[str]: ...
-    @property
-    def unexpected(self) -> list[str]: ...
-    @property
-    def misshapen(self) -> list[str]: ...
-    @property
-    def report(self) -> str: ...
+    def is_folder(self) -> bool: ...
 
-@final
-class Store:
-    """include/tensorkeep/store.hpp documents it. A rule's bool says whether higher is better."""
-
-    def __init__(
-        self, folder: bytes, keep_last: int | None, keep_best: tuple[str, bool, int] | None
-    ) -> None: ...
-    def save(
-        self, step: int, root: Node, metrics: dict[str, float], overwrite: bool, background: bool, /
-    ) -> None: ...
-    def steps(self) -> list[int]: ...
-    def log(self) -> dict[int, dict[str, float]]: ...
-    def best(self, metric: str, highest: bool, /) -> int | None: ...
-    def wait(self) -> None: ...
-    def settle(self) -> None: ...
-    def close(self) -> None: ...
-
-@final
-class ShardedCheckpoint:
-    """The catalog of a distributed checkpoint. src/folders/dcp.hpp documents the rest."""
-
-    def __init__(self, folder: bytes | Folder, verify: bool, /) -> None: ...
     @property
-    def checksum(self) -> int: ...
-    def items(self) -> list[_Item]: ...
-    def open(self, boxes: Sequence[tuple[int, int, Sequence[int], Sequence[int]]], /) -> Node:
-        """A dict with a node for each (item, chunk, offsets, sizes). Plain tensors are cut."""
+    def size(self) -> int: ...
 
-def write_shard(
-    folder: bytes | Folder, rank: int, places: Sequence[tuple[str, Sequence[int]]], values: Node, /
-) -> str: ...
-def list_shards(folder: bytes | Folder, /) -> list[str]: ...
-def commit_shards(
-    folder: bytes | Folder, items: Sequence[_Item], old: Sequence[str], /
-) -> None: ...
-def capture(value: object, hooks: ModuleType) -> Node:
+class Guarantees:
+    def __init__(self, replaces_atomically: bool = False, creates_exclusively: bool = False, has_locks: bool = False) -> None: ...
+
+    @property
+    def replaces_atomically(self) -> bool: ...
+
+    @property
+    def creates_exclusively(self) -> bool: ...
+
+    @property
+    def has_locks(self) -> bool: ...
+
+class Address:
+    """include/tensorkeep/io.hpp documents it."""
+
+    def __init__(self, driver: object, name: str) -> None: ...
+
+    @property
+    def label(self) -> str: ...
+
+    def child(self, name: str) -> Address: ...
+
+    def names(self) -> list[str]: ...
+
+    def guarantees(self) -> Guarantees: ...
+
+    def status(self) -> Status | None: ...
+
+    def make_parent(self) -> None: ...
+
+    def open(self) -> Source: ...
+
+    def create(self, if_absent: bool = False) -> Sink: ...
+
+    def remove(self) -> None: ...
+
+class Source:
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def version(self) -> str: ...
+
+    def read(self, offset: int, count: int) -> bytes: ...
+
+class Sink:
+    """Dropping one without a commit abandons it."""
+
+    def write_all(self, data: bytes) -> None: ...
+
+    def commit(self) -> None: ...
+
+def resolve(name: bytes, resolve_url: Callable[[bytes], Address]) -> Address: ...
+
+def copy(source: Address, destination: Address) -> None: ...
+
+def is_url(name: bytes) -> bool: ...
+
+def without_secrets(name: str) -> str: ...
+
+class ProgressBar:
+    """include/tensorkeep/progress.hpp documents it."""
+
+    def __init__(self, draw: Callable[[str], object]) -> None: ...
+
+    def watch(self, address: Address) -> Address: ...
+
+    def finish(self) -> None: ...
+
+class File:
+    """include/tensorkeep/file.hpp documents its fields."""
+
+    @property
+    def root(self) -> Node: ...
+
+    @property
+    def is_torchscript(self) -> bool: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def step(self) -> int | None: ...
+
+    @property
+    def metadata(self) -> dict[str, str]: ...
+
+def read(address: Address, verify: bool) -> File: ...
+
+def read_stream(reader: object, verify: bool) -> File: ...
+
+def write(root: Node, address: Address, metadata: Mapping[str, str], format: str | None) -> None: ...
+
+def write_stream(root: Node, writer: object, metadata: Mapping[str, str], format: str | None) -> None: ...
+
+def run_command(arguments: Sequence[bytes], resolve_url: Callable[[bytes], Address]) -> int:
+    """Returns its exit status."""
+
+class NameForm:
+    def __init__(self, module: str, qualname: str) -> None: ...
+
+class StorageForm:
+    def __init__(self, untyped: object, dtype: object | None) -> None: ...
+
+class ObjectForm:
+    def __init__(self, *, is_new: bool, callee: object, args: object, kwargs: object | None, items: object, pairs: object, state: object | None, state_setter: object | None) -> None: ...
+
+class CheckpointForm:
+    def __init__(self, *, fields: dict, hyperparameters: object | None, hyperparameters_type: object | None, module_type: object | None, random_states: object | None) -> None: ...
+
+def capture(value: object | None, hooks: object) -> Node:
     """The graph of a Python value. Its tensors borrow their memory."""
 
-def write(
-    root: Node,
-    target: bytes | Writer | Upload,
-    safetensors: bool = False,
-    metadata: dict[str, str] = ...,
-) -> None: ...
-def names_safetensors(name: str, /) -> bool: ...
-def metadata(root: Node, /) -> dict[str, str]: ...
-def read(
-    target: bytes | Reader | tuple[Folder, Download | Reader | None], verify: bool, /
-) -> tuple[Node, str, int]:
-    """Parse a file, or a folder if it comes with none. Returns the root, format and size."""
+CHECKPOINT_KEY: str = '__tensorkeep__'
 
-def printable(text: str, /) -> str: ...
-def progress_line(done: int, total: int, /) -> str: ...
-def render_html(root: Node, /) -> str: ...
-def digest(root: Node, /) -> str: ...
-def audit(root: Node, /) -> tuple[list[Node], list[Node], set[int], set[int]]:
-    """The instances, the names that occur as values, and the ids of those of both that would be
-    hashed, and that would be used as data."""
+CHECKPOINT_STATES: list = ...
 
-def names_under(node: Node, /) -> list[str]:
-    """Of every class, function and constant in the value."""
+class SavedCheckpoint:
+    @property
+    def fields(self) -> dict: ...
 
-def named_tensors(root: Node, /) -> dict[str, Node]: ...
-def plain_values(root: Node, values: dict[str, Node], /) -> Node:
-    """An OrderedDict of some of the values under `root`, with tensors that need no class."""
+    @property
+    def hyperparameters(self) -> dict | None: ...
 
-def alone(node: Node, /) -> Node:
-    """A copy of the node as the root of a graph of its own."""
+    @property
+    def hyperparameters_type(self) -> str | None: ...
+
+    @property
+    def module_type(self) -> str | None: ...
+
+    @property
+    def random_states(self) -> object: ...
+
+    @property
+    def state_nodes(self) -> dict[str, Node]: ...
+
+    @property
+    def random_states_node(self) -> Node | None: ...
+
+def adopt_as_checkpoint(root: Node) -> None:
+    """
+    Make a Checkpoint of a plain dict, as flytekit writes it. Anything else stays.
+    """
+
+class BufferLayout:
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+
+    @property
+    def device(self) -> str: ...
+
+class MappedBytes:
+    """A writable buffer, copied on write."""
+
+class Loader:
+    """
+    Turns a graph into Python values: allocate `buffers()`, `fill()` them, then `build()`.
+    """
+
+    def __init__(self, root: Node) -> None: ...
+
+    def buffers(self) -> list[BufferLayout]:
+        """One for each storage."""
+
+    def map_buffers(self) -> list[MappedBytes | None]:
+        """The bytes of each buffer that can be mapped."""
+
+    def cpu_buffers(self) -> list[int]:
+        """
+        Those that torch needs on the CPU, such as a Checkpoint's random states.
+        """
+
+    def fill(self, destinations: dict) -> None:
+        """
+        By index: an address, `write(offset, bytes)`, which is called on any thread, or None to verify alone.
+        """
+
+    def build(self, buffers: list, hooks: object) -> object: ...
 
 def find_weights(root: Node, key: str | None) -> Node: ...
-def match_weights(saved: Sequence[_WeightKey], module: Sequence[_WeightKey], /) -> WeightMatch: ...
-def check_assignments(copies: Sequence[tuple[str, Node, str | None, int, bool]], /) -> None:
-    """Each has the fields of an Assignment, in include/tensorkeep/match.hpp."""
 
-def read_into(requests: Sequence[tuple[Node, Sequence[int], _Destination]], /) -> None:
-    """Read the values of each tensor, laid out by the given dense strides."""
+def plain_values(root: Node, values: dict[str, Node]) -> Node:
+    """
+    An OrderedDict of some of the values under `root`, with tensors that need no class.
+    """
 
-def hollow_out(root: Node, /) -> Node:
-    """Turn {"module": m, "holes": its state dict} into m without its weights, and a list."""
+def copy_as_root(node: Node) -> Node: ...
 
-def fill_holes(root: Node, weights: Node, /) -> None:
+class SavedWeight:
+    def __init__(self, name: str, shape: Sequence[int] | None, tensor: Node | None) -> None: ...
+
+class ModuleWeight:
+    def __init__(self, name: str, shape: Sequence[int] | None = None, tie: int = 0, dtype: str | None = None, is_plain: bool = False) -> None: ...
+
+class FillRules:
+    def __init__(self, strict: bool, matching_themselves: Sequence[str], converting_themselves: Sequence[str]) -> None: ...
+
+class Assignment:
+    def __init__(self, name: str, saved: Node, dtype: str, tie: int) -> None: ...
+
+class WeightMatch:
+    @property
+    def names(self) -> list[str]: ...
+
+    @property
+    def missing(self) -> list[str]: ...
+
+    @property
+    def unexpected(self) -> list[str]: ...
+
+    @property
+    def misshapen(self) -> list[str]: ...
+
+class FillStep:
+    @property
+    def target(self) -> int: ...
+
+    @property
+    def source(self) -> int: ...
+
+    @property
+    def is_direct(self) -> bool: ...
+
+    @property
+    def is_repeat(self) -> bool: ...
+
+class FillPlan:
+    """include/tensorkeep/match.hpp documents it and its parts."""
+
+    def __init__(self, saved: Sequence[SavedWeight], module: Sequence[ModuleWeight], rules: FillRules) -> None: ...
+
+    @property
+    def does_not_fit(self) -> bool: ...
+
+    @property
+    def is_in_doubt(self) -> bool: ...
+
+    @property
+    def match(self) -> WeightMatch: ...
+
+    @property
+    def cause_of_mismatch(self) -> str: ...
+
+    def steps(self) -> list[FillStep]: ...
+
+    def offered(self) -> list[int]: ...
+
+    def check(self, verify: bool) -> None: ...
+
+def check_assignments(assignments: Sequence[Assignment]) -> None: ...
+
+def hollow_out(root: Node) -> Node:
+    """
+    Turn a dict of a module and its state dict, `holes`, into the module without its weights, and a list.
+    """
+
+def fill_holes(root: Node, weights: Node) -> None:
     """Give such a structure the tensors of a state dict."""
 
-def with_classes_by_name(root: Node, /) -> Node:
-    """The value with names in place of the classes that cloudpickle stored as code."""
+def with_classes_by_name(root: Node) -> Node:
+    """
+    The value with names in place of the classes that cloudpickle stored as code.
+    """
+
+class DenseRead:
+    """
+    The values of a tensor, laid out by dense strides, go to a destination as in Loader.fill.
+    """
+
+    def __init__(self, tensor: Node, strides: Sequence[int], destination: object) -> None: ...
+
+def read_into(requests: Sequence[DenseRead]) -> None: ...
+
+class Audit:
+    """src/model/audit.hpp documents its fields."""
+
+    def __init__(self, root: Node) -> None: ...
+
+    def instances(self) -> list[Node]: ...
+
+    def references(self) -> list[Node]: ...
+
+    def hashed_ids(self) -> set[int]: ...
+
+    def ids_used_as_data(self) -> set[int]: ...
+
+def names_under(node: Node) -> list[str]:
+    """Of every class, function and constant in the value."""
+
+def named_tensors(root: Node) -> dict[str, Node]: ...
+
+def printable(text: str) -> str: ...
+
+def render_html(root: Node) -> str: ...
+
+def digest(root: Node) -> str: ...
+
+class Goal(enum.Enum):
+    MIN = 0
+
+    MAX = 1
+
+class KeepBest:
+    def __init__(self, metric: str, goal: Goal, count: int) -> None: ...
+
+class Store:
+    """include/tensorkeep/store.hpp documents it."""
+
+    def __init__(self, folder: Address, keep_last: int | None, keep_best: KeepBest | None) -> None: ...
+
+    def save(self, arg0: int, arg1: Node, arg2: Mapping[str, float], arg3: bool, arg4: bool, /) -> None: ...
+
+    def steps(self) -> list[int]: ...
+
+    def log(self) -> dict[int, dict[str, float]]: ...
+
+    def best(self, arg0: str, arg1: Goal, /) -> int | None: ...
+
+    def wait(self) -> None: ...
+
+    def settle(self) -> None: ...
+
+    def close(self) -> None: ...
+
+class Chunk:
+    def __init__(self, shard: str, offsets: Sequence[int], sizes: Sequence[int]) -> None: ...
+
+    @property
+    def shard(self) -> str: ...
+
+    @property
+    def offsets(self) -> list[int]: ...
+
+    @property
+    def sizes(self) -> list[int]: ...
+
+class Item:
+    """src/folders/dcp_catalog.hpp documents its fields."""
+
+    def __init__(self, key: str, path: Sequence[int | str], dtype: str | None, shape: Sequence[int], chunks: Sequence[Chunk]) -> None: ...
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def path(self) -> list[int | str]: ...
+
+    @property
+    def dtype(self) -> str | None: ...
+
+    @property
+    def shape(self) -> list[int]: ...
+
+    @property
+    def chunks(self) -> list[Chunk]: ...
+
+class Box:
+    def __init__(self, item: int, chunk: int, offsets: Sequence[int], sizes: Sequence[int]) -> None: ...
+
+class PiecePlace:
+    def __init__(self, key: str, offsets: Sequence[int]) -> None: ...
+
+class ShardedCheckpoint:
+    """The catalog of a distributed checkpoint."""
+
+    def __init__(self, folder: Address, verify: bool) -> None: ...
+
+    @property
+    def checksum(self) -> int: ...
+
+    def items(self) -> list[Item]: ...
+
+    def open(self, boxes: Sequence[Box]) -> Node:
+        """A dict with a node for each box. Plain tensors are cut to it."""
+
+def write_shard(folder: Address, rank: int, places: Sequence[PiecePlace], values: Node) -> str: ...
+
+def list_shards(folder: Address) -> list[str]: ...
+
+def commit_shards(folder: Address, items: Sequence[Item], old_shards: Sequence[str]) -> None: ...

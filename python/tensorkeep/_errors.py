@@ -8,9 +8,30 @@ from contextlib import contextmanager
 
 
 class Error(Exception):
-    """The base of tensorkeep's errors."""
+    """The base of tensorkeep's errors. Its message is made of its fields, any of which but `cause`
+    may be empty.
+
+    Attributes:
+        file: The file's name, without the secrets of a URL.
+        place: Where in the file, such as a shard and a tensor.
+        cause: What is wrong.
+        remedy: What to do about it.
+    """
 
     __module__ = "tensorkeep"
+
+    def __init__(self, cause: str, *, file: str = "", place: str = "", remedy: str = "") -> None:
+        self.file, self.place, self.cause, self.remedy = file, place, cause, remedy
+        self._compose()
+
+    def _compose(self) -> None:
+        statement = ": ".join(part for part in (self.file, self.place, self.cause) if part)
+        gap = "\n" if "\n" in self.cause else " "
+        self.args = (f"{statement}.{gap}{self.remedy}" if self.remedy else statement,)
+
+    def _add_remedy(self, sentence: str) -> None:
+        self.remedy = f"{self.remedy}. {sentence}" if self.remedy else sentence
+        self._compose()
 
 
 class FormatError(Error):
@@ -30,8 +51,8 @@ class UntrustedError(Error):
 
     __module__ = "tensorkeep"
 
-    def __init__(self, message: str, names: Iterable[str] = ()) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, names: Iterable[str] = (), **fields: str) -> None:
+        super().__init__(cause, **fields)
         self.names = sorted(names)
 
 
@@ -42,12 +63,13 @@ class MismatchError(Error):
 
     def __init__(
         self,
-        message: str,
+        cause: str,
         missing: Iterable[str] = (),
         unexpected: Iterable[str] = (),
         misshapen: Iterable[str] = (),
+        **fields: str,
     ) -> None:
-        super().__init__(message)
+        super().__init__(cause, **fields)
         self.missing = list(missing)
         self.unexpected = list(unexpected)
         self.misshapen = list(misshapen)
@@ -60,10 +82,13 @@ class UnsavableError(Error, pickle.PicklingError):
 
 
 @contextmanager
-def about(file_name: str) -> Iterator[None]:
-    """Put the file's name in front of the message of any of our errors."""
+def about(file: str) -> Iterator[None]:
+    """Name the file in any of our errors. One that it names already is a place within this one."""
     try:
         yield
     except Error as error:
-        error.args = (f"{file_name}: {error}",)
+        if error.file not in ("", file):
+            error.place = ": ".join(part for part in (error.file, error.place) if part)
+        error.file = file
+        error._compose()
         raise

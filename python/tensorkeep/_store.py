@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import threading
@@ -10,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, TypeAlias
 
 from tensorkeep import _api, _core
-from tensorkeep._graph import _reduce
-from tensorkeep._io import _urls
+from tensorkeep._graph._reduce import capture
+from tensorkeep._io import _files
 
 Mode: TypeAlias = Literal["min", "max"]
 
@@ -39,11 +40,13 @@ class Store:
     ) -> None:
         if (keep_last is not None and keep_last < 1) or (keep_best and keep_best[2] < 1):
             raise ValueError("keep_last and keep_best must keep at least one step")
-        if _urls.is_url(directory):
+        if _files.is_url(directory):
             raise ValueError("a Store needs a local or shared file system, not a URL")
         self.directory = os.path.abspath(directory)
-        self._best = keep_best and (keep_best[0], _is_max(keep_best[1]), keep_best[2])
-        self._core = _core.Store(os.fsencode(self.directory), keep_last, self._best)
+        self._keep_last, self._keep_best = keep_last, keep_best
+        best = keep_best and _core.KeepBest(keep_best[0], _goal(keep_best[1]), keep_best[2])
+        # With the slash, no name is taken for a step.
+        self._core = _core.Store(_files.resolve(os.path.join(self.directory, "")), keep_last, best)
         # It reports a failure that no later call was there to raise.
         weakref.finalize(self, self._core.wait)
 
@@ -61,7 +64,7 @@ class Store:
         With `background`, it returns once the tensors are copied, so training may change them.
         """
         numbers = {name: _as_float(value) for name, value in (metrics or {}).items()}
-        root = _core.capture(obj, _reduce)
+        root = capture(obj)
         self._core.save(operator.index(step), root, numbers, bool(overwrite), bool(background))
         if background:
             # Python waits for this thread, even in a worker process, which skips exit handlers.
@@ -89,8 +92,9 @@ class Store:
 
         `mode` is by default that of `keep_best` if that is for this metric, and else "min".
         """
-        by_default = bool(self._best and self._best[:2] == (metric, True))
-        return self._core.best(metric, by_default if mode is None else _is_max(mode))
+        if mode is None:
+            mode = self._keep_best[1] if self._keep_best and self._keep_best[0] == metric else "min"
+        return self._core.best(metric, _goal(mode))
 
     def wait(self) -> None:
         """Return once the background save is on disk."""
@@ -106,14 +110,20 @@ class Store:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as a spawned worker gets, opens the same folder and sees all that is saved."""
+        self.wait()
+        with_rules = functools.partial(Store, keep_last=self._keep_last, keep_best=self._keep_best)
+        return with_rules, (self.directory,)
+
     def __repr__(self) -> str:
         return f"<tensorkeep.Store {_core.printable(self.directory)}>"
 
 
-def _is_max(mode: str) -> bool:
+def _goal(mode: str) -> _core.Goal:
     if mode not in ("min", "max"):
         raise ValueError(f'the mode must be "min" or "max", not {mode!r}')
-    return mode == "max"
+    return _core.Goal.MAX if mode == "max" else _core.Goal.MIN
 
 
 def _as_float(value: Any) -> float:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import io
+import os
+import pathlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tensorkeep import _core
-from tensorkeep._errors import about
-from tensorkeep._graph._build import materialize
+from tensorkeep._errors import CorruptError, about
 from tensorkeep._io import _files
 from tensorkeep._io._urls import StorageOptions
+from tensorkeep._loading import materialize
 from tensorkeep._trust._policy import Policy
 
 if TYPE_CHECKING:
@@ -31,16 +34,34 @@ class TensorFile(Mapping[str, "Tensor"]):
         self, f: _files.File, map_location: MapLocation, verify: bool, options: StorageOptions
     ) -> None:
         self._name = _files.name_of(f)
-        self._map_location = map_location
-        with _files.parsed(f, verify, options) as (root, _):
-            self._nodes: dict[str, _core.Node] | None = _core.named_tensors(root)
-            self.metadata = _core.metadata(root)
+        self._map_location, self._verify, self._options = map_location, verify, options
+        way_back = _way_back_to(f)
+        with _files.parsed(f, verify, options) as file:
+            self._nodes: dict[str, _core.Node] | None = _core.named_tensors(file.root)
+            self.metadata, self._version = file.metadata, file.version
+        # A store's latest step may be another by the time that a copy of this opens it.
+        if (
+            isinstance(way_back, str)
+            and file.step is not None
+            and not way_back.endswith(f"@{file.step}")
+        ):
+            way_back = f"{way_back.rstrip('/')}/@{file.step}"
+        self._way_back = way_back
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as a spawned worker gets, opens the file again and checks that it is the same."""
+        self._open_nodes()
+        way_back = self._way_back
+        if way_back is None:
+            raise TypeError(f"{self._name} cannot be opened again, so call tk.open in the worker")
+        file = way_back if isinstance(way_back, str) else way_back.copy()
+        return _open_again, (file, self._map_location, self._verify, self._options, self._version)
 
     def __getitem__(self, path: str) -> Tensor:
         node = self._open_nodes()[path]
         with about(self._name):
-            alone = _core.plain_values(node, {path: node})
-            tensor: Tensor = materialize(alone, Policy(), self._map_location)[path]
+            values = _core.plain_values(node, {path: node})
+            tensor: Tensor = materialize(values, Policy(), self._map_location)[path]
         return tensor
 
     def __contains__(self, path: object) -> bool:
@@ -70,6 +91,36 @@ class TensorFile(Mapping[str, "Tensor"]):
         if self._nodes is None:
             raise ValueError(f"{self._name} is closed")
         return self._nodes
+
+
+class _InMemory(NamedTuple):
+    stream: io.BytesIO
+    start: int
+
+    def copy(self) -> io.BytesIO:
+        return io.BytesIO(self.stream.getvalue()[self.start :])
+
+
+def _way_back_to(f: Any) -> str | _InMemory | None:
+    """What another process can open, whatever its working folder."""
+    if type(f) is io.BytesIO:
+        return _InMemory(f, f.tell())
+    if type(f) in (io.FileIO, io.BufferedReader) and f.seekable() and f.tell() == 0:
+        f = f.name
+    if not _files.is_path(f):
+        return None
+    return os.fsdecode(f) if _files.is_url(f) else str(pathlib.Path(os.fsdecode(f)).absolute())
+
+
+def _open_again(
+    f: _files.File, map_location: MapLocation, verify: bool, options: StorageOptions, version: str
+) -> TensorFile:
+    file = TensorFile(f, map_location, verify, options)
+    if file._version != version:
+        raise CorruptError(
+            "it has been replaced since it was opened", file=file._name, remedy="Open it again"
+        )
+    return file
 
 
 def open(

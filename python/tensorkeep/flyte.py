@@ -44,17 +44,16 @@ class _Flytekit(Host):
         self._context = context or FlyteContext.current_context()
         self._files = self._context.file_access
 
-    def raw_prefix(self) -> str:
-        return str(self._files.raw_output_prefix)
+    def raw_prefix(self) -> str | None:
+        prefix = str(self._files.raw_output_prefix)
+        return None if prefix.startswith("flyte://") else prefix
 
-    def upload(self, local: Path, uri: str | None) -> str:
-        return str(self._files.put_data(str(local), uri))
+    def upload(self, local: Path) -> str:
+        destination = f"{self._files.raw_output_prefix.rstrip('/')}/{local.name}"
+        return str(self._files.put_data(str(local), destination))
 
-    def download(self, uri: str, local: Path) -> None:
-        self._files.get_data(uri, str(local))
-
-    def exists(self, uri: str) -> bool:
-        return bool(self._files.exists(uri))
+    def file_system(self, uri: str, anonymous: bool) -> Any:
+        return self._files.get_filesystem_for_path(uri, anonymous=anonymous)
 
     def checkpoint_uris(self) -> tuple[str, str | None]:
         # The file that the handle's own write() and read() use. Its restore() cannot tell a missing

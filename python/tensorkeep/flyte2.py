@@ -57,20 +57,13 @@ class _Flyte2(Host):
         context = internal_ctx()
         return context.raw_data.path if context.has_raw_data else None
 
-    def upload(self, local: Path, uri: str | None) -> str:
-        if uri is not None:
-            _wait_for(flyte.storage.put(str(local), uri))
-            return uri
-        # An input of a remote run, from outside any task.
+    def upload(self, local: Path) -> str:
         from flyte.remote import upload_file
 
         return str(_wait_for(upload_file.aio(local))[1])
 
-    def download(self, uri: str, local: Path) -> None:
-        _wait_for(flyte.storage.get(uri, local))
-
-    def exists(self, uri: str) -> bool:
-        return bool(_wait_for(flyte.storage.exists(uri)))
+    def file_system(self, uri: str, anonymous: bool) -> Any:
+        return flyte.storage.get_underlying_filesystem(path=uri, anonymous=anonymous)
 
     def checkpoint_uris(self) -> tuple[str, str | None]:
         # The handle's own load() takes a failed download for "no checkpoint", and starts over.

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.fabric.plugins import TorchCheckpointIO
 
 from tensorkeep import _api
-from tensorkeep._io import _urls
+from tensorkeep._io import _files
 
 __all__ = ["CheckpointIO"]
 
@@ -27,7 +27,7 @@ class CheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        if not _urls.is_url(path):
+        if not _files.is_url(path):
             os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
         _api.save(checkpoint, path, format="torch", storage_options=storage_options)
 

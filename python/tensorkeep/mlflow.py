@@ -25,6 +25,7 @@ from torch import nn
 
 from tensorkeep import _api, _core
 from tensorkeep._errors import FormatError, about
+from tensorkeep._io import _files
 from tensorkeep._mlflow import _module
 from tensorkeep._mlflow._code import LoggedCode
 from tensorkeep._mlflow._module import STRUCTURE, WEIGHTS, Rebuilder
@@ -116,7 +117,7 @@ def save_model(
     model = mlflow_model or Model()
     model_utils._validate_and_prepare_target_save_path(str(folder))
     _add_weights(weights, folder, model)
-    _core.write(structure, os.fsencode(folder / STRUCTURE))
+    _files.write(structure, folder / STRUCTURE)
     _add_signature(module, folder, model, signature, input_example)
     model.metadata = metadata or model.metadata
     paths = None if code_paths is None else [os.fspath(entry) for entry in code_paths]

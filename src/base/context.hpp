@@ -1,27 +1,31 @@
 #pragma once
 
-#include <string>
+#include <string_view>
 
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 
-/// Runs `action`. If it throws one of our errors, puts `place()` in front of the message.
+/// Runs `action`. If it throws one of our errors, adds `place()` to that.
 template <class Place, class Action>
 decltype(auto) with_context(const Place& place, const Action& action) {
-  const auto located = [&](const Error& error) {
-    return std::string(place()) + ": " + error.what();
-  };
   try {
     return action();
-  } catch (const CorruptError& error) {
-    throw CorruptError(located(error));
-  } catch (const FormatError& error) {
-    throw FormatError(located(error));
-  } catch (const MismatchError& error) {
-    throw MismatchError(located(error));
-  } catch (const UnsavableError& error) {
-    throw UnsavableError(located(error));
+  } catch (Error& error) {
+    error.add_outer_place(place());
+    throw;
+  }
+}
+
+/// The same for the name of the file, which is not escaped yet.
+template <class Action>
+decltype(auto) in_file(std::string_view file, const Action& action) {
+  try {
+    return action();
+  } catch (Error& error) {
+    error.set_file(printable(file));
+    throw;
   }
 }
 

@@ -1,7 +1,6 @@
-#include "base/text.hpp"
+#include "tensorkeep/text.hpp"
 
 #include <array>
-#include <charconv>
 
 #include <fmt/format.h>
 
@@ -18,28 +17,6 @@ std::string in_quotes(std::string_view text) {
                      text.size() > kLongest ? "..." : "");
 }
 
-std::string to_hex(std::string_view bytes) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
-  std::string digits(2 * bytes.size(), '0');
-  for (std::size_t i = 0; i < bytes.size(); ++i) {
-    digits[2 * i] = kDigits[static_cast<std::uint8_t>(bytes[i]) >> 4];
-    digits[2 * i + 1] = kDigits[bytes[i] & 0xF];
-  }
-  return digits;
-}
-
-std::optional<std::string> from_hex(std::string_view digits) {
-  if (digits.size() % 2 != 0) return std::nullopt;
-  std::string bytes(digits.size() / 2, '\0');
-  for (std::size_t i = 0; i < bytes.size(); ++i) {
-    const char* pair = &digits[2 * i];
-    std::uint8_t byte = 0;
-    if (std::from_chars(pair, pair + 2, byte, 16).ptr != pair + 2) return std::nullopt;
-    bytes[i] = static_cast<char>(byte);
-  }
-  return bytes;
-}
-
 std::string human_bytes(std::uint64_t bytes) {
   if (bytes < 1000) return fmt::format("{} B", bytes);
   constexpr std::array kUnits{"kB", "MB", "GB", "TB", "PB", "EB"};
@@ -49,15 +26,28 @@ std::string human_bytes(std::uint64_t bytes) {
   return fmt::format("{:.1f} {}", amount, kUnits[unit]);
 }
 
-std::string progress_line(std::uint64_t done, std::uint64_t total) {
-  constexpr std::uint64_t kWidth = 30;
-  done = std::min(done, total);
-  return fmt::format("\r[{:{}}] {} of {}\x1b[K", std::string(done * kWidth / total, '#'), kWidth,
-                     human_bytes(done), human_bytes(total));
-}
-
 std::string count_of(std::uint64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+bool is_url(std::string_view name) {
+  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+  const std::size_t end = name.find_first_not_of(std::string(kLetters) + "0123456789_+.-:");
+  return name.find_first_of(kLetters) == 0 && end != std::string_view::npos &&
+         name.substr(end - 1).starts_with("://");
+}
+
+std::string without_secrets(std::string_view name) {
+  std::string result(name);
+  if (!is_url(name)) return result;
+  // A password may itself have an "@" or a "?".
+  for (std::size_t at = result.find("://"); at != std::string::npos; at = result.find("://", at)) {
+    at += 3;
+    const std::size_t user_end =
+        std::string_view(result).substr(at, result.find('/', at) - at).rfind('@');
+    if (user_end != std::string_view::npos) result.erase(at, user_end + 1);
+  }
+  return result.substr(0, result.find('?'));
 }
 
 }  // namespace tensorkeep

@@ -4,7 +4,7 @@
 
 #include "folders/dcp_catalog.hpp"
 #include "formats/registry.hpp"
-#include "io/posix/local_directory.hpp"
+#include "tensorkeep/io.hpp"
 
 // A torch.distributed.checkpoint folder: a catalog, and the shards that the ranks wrote.
 
@@ -22,10 +22,6 @@ struct ChunkOf {
 /// the chunk's shape, which is read on demand. Only the shards that hold them are opened.
 File open_chunks(const Directory& folder, const Catalog& catalog, std::span<const ChunkOf> chunks,
                  bool verify);
-
-/// Whether such a tensor is nothing but the elements in its storage. Any other can only be rebuilt
-/// whole, by torch.
-bool is_plain(const Tensor& tensor);
 
 /// A box of a plain tensor. Throws MismatchError unless it lies inside.
 Tensor narrow(const Tensor& tensor, const Shape& offsets, const Shape& sizes);

@@ -10,8 +10,8 @@
 #include "base/context.hpp"
 #include "base/json.hpp"
 #include "base/limits.hpp"
-#include "base/text.hpp"
 #include "io/checksum.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep::dcp {
 namespace {
@@ -61,10 +61,10 @@ Catalog parse_ours(std::string_view text, bool verify) {
   const std::size_t start = preamble("").size();
   if (text.size() < start || !text.starts_with(kSignature)) malformed();
   if (!text.substr(kSignature.size()).starts_with(fmt::format("{},", kVersion))) {
-    throw FormatError("it is from a newer tensorkeep. Upgrade tensorkeep");
+    throw FormatError("it is from a newer tensorkeep", "Upgrade tensorkeep");
   }
   if (verify && !text.starts_with(preamble(text.substr(start)))) {
-    throw CorruptError("it is damaged: it fails its checksum. Restore it from a copy");
+    throw CorruptError("it is damaged: it fails its checksum", "Restore it from a copy");
   }
   try {
     const json root = json::parse(text);

@@ -6,10 +6,10 @@
 #include <set>
 
 #include "base/context.hpp"
-#include "base/text.hpp"
 #include "folders/dcp.hpp"
 #include "formats/zip/layout.hpp"
 #include "io/parallel.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/expansion.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
@@ -112,8 +112,8 @@ Node* merge_tensor(Graph& graph, const Item& item, DType dtype, std::span<Node* 
     if (part.dtype != dtype) throw CorruptError("its chunks have different dtypes");
     if (!is_plain(part)) {
       throw FormatError(
-          "its chunks are quantized or of a tensor subclass, which only torch can join. Load it "
-          "with tensorkeep.dcp.load");
+          "its chunks are quantized or of a tensor subclass, which only torch can join",
+          "Load it with tensorkeep.dcp.load");
     }
     boxes.push_back({in_bytes(item.chunks[i].offsets), in_bytes(part.shape), row_major(part)});
   }

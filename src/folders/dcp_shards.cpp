@@ -9,13 +9,13 @@
 #include <unordered_map>
 
 #include "base/context.hpp"
-#include "base/text.hpp"
 #include "folders/dcp.hpp"
 #include "formats/torch/loadable.hpp"
 #include "formats/torch/pickle.hpp"
 #include "formats/zip/layout.hpp"
 #include "io/parallel.hpp"
 #include "io/source_storage.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
 
@@ -140,14 +140,12 @@ Catalog open_catalog(const Directory& folder, bool verify) {
   try {
     return with_context([] { return kCatalogName; },
                         [&] { return read_catalog(*folder.open(kCatalogName), verify); });
-  } catch (const Error&) {
-    throw;
-  } catch (const std::exception&) {
+  } catch (const std::filesystem::filesystem_error&) {
     const std::vector<std::string> names = folder.list();
     if (std::ranges::count(names, kCatalogName) > 0) throw;
     throw PathError(names.empty() ? "there is no checkpoint"
                                   : "it has no .metadata, so no save into it has finished",
-                    folder.location(), std::errc::no_such_file_or_directory);
+                    folder.location(""), std::errc::no_such_file_or_directory);
   }
 }
 
@@ -178,7 +176,10 @@ File open_chunks(const Directory& folder, const Catalog& catalog, std::span<cons
   });
 
   File result{.format = Format::Distributed, .has_checksums = true, .shards = files.size()};
-  for (const SourcePtr& shard : shards) result.size += shard->size();
+  for (const SourcePtr& shard : shards) {
+    result.size += shard->size();
+    result.version += shard->version() + "\n";
+  }
   for (Holder& holder : holders) {
     result.has_checksums &= holder.file.has_checksums;
     std::ranges::move(holder.file.unused, std::back_inserter(result.unused));
@@ -199,11 +200,6 @@ File open_chunks(const Directory& folder, const Catalog& catalog, std::span<cons
   });
   result.graph.set_root(result.graph.add(List{std::move(nodes)}));
   return result;
-}
-
-bool is_plain(const Tensor& tensor) {
-  return tensor.layout == Layout::Strided && tensor.storage &&
-         info(tensor.dtype).category != Category::Quantized;
 }
 
 Tensor narrow(const Tensor& tensor, const Shape& offsets, const Shape& sizes) {
@@ -241,8 +237,10 @@ std::string write_shard(const Directory& folder, int rank, Graph& graph,
   std::random_device random;
   const std::string name =
       fmt::format("shard-{:05}-{:08x}{:08x}.safetensors", rank, random(), random());
-  write_file(*graph.add(std::move(entries)), Format::Safetensors,
-             [&] { return folder.create(name); });
+  write_file(*graph.add(std::move(entries)), Format::Safetensors, [&] {
+    folder.make();
+    return folder.create(name, Directory::Creation::Replace);
+  });
   return name;
 }
 
@@ -268,15 +266,15 @@ void commit(const Directory& folder, Catalog catalog, const std::vector<std::str
     if (present.contains(name)) continue;
     try {
       folder.open(name);
-    } catch (const std::exception&) {
+    } catch (const std::filesystem::filesystem_error&) {
       throw UnsavableError(
-          fmt::format("the coordinator cannot see {}, which another rank wrote. All ranks must "
-                      "save to one shared folder, and no other job may",
-                      shard_label(name)));
+          fmt::format("the coordinator cannot see {}, which another rank wrote", shard_label(name)),
+          "All ranks must save to one shared folder, and no other job may");
     }
   }
   const std::string text = as_unsavable([&] { return write_catalog(std::move(catalog)); });
-  write_whole(*folder.create(kCatalogName), text);
+  folder.make();
+  write_whole(*folder.create(kCatalogName, Directory::Creation::Replace), text);
   parallel_for(old_shards.size(), worker_count(Access::Latent),
                [&](std::size_t i, Buffer&) { folder.remove(old_shards[i]); });
 }

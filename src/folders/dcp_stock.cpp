@@ -4,10 +4,10 @@
 #include <map>
 
 #include "base/limits.hpp"
-#include "base/text.hpp"
 #include "folders/dcp_catalog.hpp"
 #include "formats/pickle/reader.hpp"
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/budget.hpp"
 
 // The dataclasses of torch.distributed.checkpoint.metadata, as pickle leaves them.

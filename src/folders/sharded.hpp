@@ -1,6 +1,6 @@
 #pragma once
 
-#include <filesystem>
+#include <string>
 #include <vector>
 
 #include "formats/registry.hpp"
@@ -10,8 +10,14 @@ namespace tensorkeep {
 
 constexpr std::string_view kIndexSuffix = ".index.json";
 
-/// Whether a file that starts with `head` may be an index.
-bool is_index_start(std::string_view head);
+/// Of our additions to an index.
+constexpr int kIndexVersion = 1;
+
+/// Throws FormatError if an index of this size is past the limit.
+void check_index_size(std::uint64_t size);
+
+/// Whether it is a dict, and could be a shard.
+bool has_text_keys(const Dict* dict);
 
 /// The state dict of all the shards that an index lists, which must be inside `folder`.
 File read_sharded(const Source& index, const Directory& folder, bool verify);
@@ -26,11 +32,11 @@ std::optional<std::string> find_missing_shard(const std::vector<std::string>& fi
 /// if there is only a part of one.
 std::optional<std::string> find_model_file(const std::vector<std::string>& files);
 
-/// Writes a state dict in shards of at most `shard_bytes`, if its tensors allow, named after `path`
-/// as transformers names them. One shard is just `path`. A checkpoint that is there already stays
-/// whole until the new index is on disk, and is then removed. Returns the files written.
-std::vector<std::filesystem::path> write_sharded(Graph& graph, const std::filesystem::path& path,
-                                                 Format format, std::uint64_t shard_bytes,
-                                                 const Metadata& metadata);
+/// Writes a state dict in shards of at most `shard_bytes`, if its tensors allow, named after `name`
+/// as transformers names them. One shard is just `name`. A checkpoint that is there already stays
+/// whole until the new index is in place, and is then removed. Returns the names written.
+std::vector<std::string> write_sharded(Graph& graph, const Directory& folder,
+                                       const std::string& name, Format format,
+                                       std::uint64_t shard_bytes, const Metadata& metadata);
 
 }  // namespace tensorkeep

@@ -1,52 +1,39 @@
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
+#include <string_view>
 
-#include "io/posix/local_directory.hpp"
-#include "io/sink.hpp"
-#include "io/source.hpp"
 #include "tensorkeep/file.hpp"
 
+// The formats of single files. To add one, give it a folder here and a row in registry.cpp.
 namespace tensorkeep {
 
-/// Safetensors for that suffix, and else the torch format.
-Format format_for(const std::filesystem::path& path);
+/// Called once the value is known to be savable.
+using SinkOpener = std::function<std::unique_ptr<Sink>()>;
 
-/// Parses any supported file, going by its content. No tensor data is read. With `verify`, what is
-/// parsed is verified now, and the storages can verify what they read.
+/// The first bytes of a file, by which its format is known.
+std::string head_of(const Source& source);
+
+/// Parses any supported file, going by its content, or the first of several saves in it. No tensor
+/// data is read. With `verify`, what is parsed is verified now, and the storages verify what they
+/// read.
 File read_file(const SourcePtr& source, bool verify = true);
 
-/// read_file() takes the first of several saves, as a stream's reader must. This is for a source
-/// that should be one save, and refuses any other.
+/// read_file() for a source that should be one save. It refuses any other.
 File read_whole_file(const SourcePtr& source, bool verify);
 
-/// Whether the source starts as a torch file, safetensors or a pickle of protocol 2 or later does.
-bool starts_as_save(const Source& source);
+/// Whether a file with this head has the signature of any format.
+bool starts_as_save(std::string_view head);
 
-/// The same, but no other zip or pickle counts.
-bool is_torch_file_or_safetensors(const Source& source);
+/// The same, but no zip or pickle counts that may be something other than a checkpoint.
+bool starts_as_checkpoint(std::string_view head);
 
-/// Whether the source starts as an index of shards does.
-bool is_index(const Source& source);
+/// Writes `root` and commits it. The tensors under `root` are compacted in place. Throws
+/// std::invalid_argument for a format that is only read.
+void write_file(Node& root, Format format, const SinkOpener& open, const Metadata& metadata = {});
 
 /// For File::unused: bytes that belong to nothing, which a load ignores and a verification reports.
 NamedStorage stray_bytes(std::uint64_t count, std::string_view where);
-
-/// read_whole_file() for a file that may also be an index of the shards in `folder`.
-File read_file_in(const Directory& folder, const SourcePtr& source, bool verify);
-
-/// A model's folder, or a distributed checkpoint.
-File read_folder(const Directory& folder, bool verify);
-
-/// Any of those by path.
-File read_path(const std::filesystem::path& path, bool verify = true);
-
-using SinkOpener = std::function<std::unique_ptr<Sink>()>;
-
-/// Writes `root` as TorchZip or Safetensors and commits it. `open` is called once the value is
-/// known to be savable. The tensors under `root` are compacted in place.
-void write_file(Node& root, Format format, const SinkOpener& open, const Metadata& metadata = {});
 
 }  // namespace tensorkeep

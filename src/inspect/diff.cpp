@@ -1,4 +1,4 @@
-#include "inspect/diff.hpp"
+#include "tensorkeep/inspect.hpp"
 
 #include <algorithm>
 #include <array>
@@ -9,12 +9,12 @@
 #include <fmt/format.h>
 
 #include "base/context.hpp"
-#include "base/text.hpp"
 #include "inspect/canonical.hpp"
 #include "inspect/digest.hpp"
 #include "io/parallel.hpp"
 #include "model/describe.hpp"
 #include "model/places.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/expansion.hpp"
 #include "value/numbers.hpp"
 #include "value/numpy.hpp"

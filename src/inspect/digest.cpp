@@ -121,7 +121,8 @@ class Digester {
     Record result("dict");
     for (const auto& [key, member] : value.pairs) {
       const bool is_checkpoint = is_text(*key, kCheckpointKey) && member->is<Dict>();
-      result.child(hash(key)).child(is_checkpoint ? hash_without(*member, "rng") : hash(member));
+      result.child(hash(key)).child(is_checkpoint ? hash_without(*member, kRandomStatesKey)
+                                                  : hash(member));
     }
     return result.child(value.attributes ? hash_without(*value.attributes, "_metadata") : Hash{});
   }

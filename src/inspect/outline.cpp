@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "base/depth_guard.hpp"
-#include "base/text.hpp"
 #include "model/describe.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/budget.hpp"
 #include "value/compact.hpp"
 #include "value/paths.hpp"

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <mutex>
 
-#include "base/text.hpp"
 #include "io/mover.hpp"
 #include "io/parallel.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/expansion.hpp"
 #include "value/numbers.hpp"
 #include "value/paths.hpp"

@@ -1,6 +1,7 @@
-#include "inspect/verify.hpp"
+#include "tensorkeep/inspect.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "io/mover.hpp"
 #include "tensorkeep/error.hpp"
@@ -20,6 +21,17 @@ bool views(const Tensor& tensor, const Storage* storage) {
 
 }  // namespace
 
+Verdict::Status Verdict::status() const {
+  if (!damage.empty()) return Status::Damaged;
+  if (!obstacle.empty()) return Status::NotChecked;
+  return has_checksums ? Status::Intact : Status::NoChecksums;
+}
+
+std::string_view name_of(Verdict::Status status) {
+  constexpr std::array kNames{"intact", "no checksums", "damaged", "not checked"};
+  return kNames[static_cast<std::size_t>(status)];
+}
+
 std::vector<Damage> find_damage(const File& file) {
   std::vector<NamedStorage> parts;
   for (const StorageUse& use : storages_of(*file.graph.root()))
@@ -34,9 +46,7 @@ std::vector<Damage> find_damage(const File& file) {
   for (std::size_t i = 0; i < parts.size(); ++i) {
     if (failures[i].empty()) continue;
     if (tensors.empty()) tensors = named_tensors(*file.graph.root());
-    // Without the advice on loading that follows the cause.
-    Damage& damage =
-        found.emplace_back(Damage{{}, failures[i].substr(0, failures[i].find(". Restore"))});
+    Damage& damage = found.emplace_back(Damage{{}, failures[i]});
     for (const auto& [path, node] : tensors) {
       if (views(*node->as<Tensor>(), parts[i].storage.get())) damage.names.push_back(path);
     }

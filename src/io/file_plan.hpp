@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "io/checksum.hpp"
-#include "io/sink.hpp"
+#include "tensorkeep/io.hpp"
 #include "tensorkeep/storage.hpp"
 
 namespace tensorkeep {

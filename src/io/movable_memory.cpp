@@ -31,9 +31,8 @@ class MovableStorage final : public Storage {
   const std::byte* locate() const {
     const std::byte* address = memory_.address();
     if (address && memory_.size() >= size_) return address;
-    throw UnsavableError(
-        "a tensor's memory was freed or cut short while it was being read. Do not resize it on "
-        "another thread meanwhile");
+    throw UnsavableError("a tensor's memory was freed or cut short while it was being read",
+                         "Do not resize it on another thread meanwhile");
   }
 
   template <class Use>

@@ -141,7 +141,7 @@ std::vector<std::string> try_transfers(std::span<const Transfer> transfers) {
       action();
       return "";
     } catch (const CorruptError& error) {
-      return error.what();
+      return error.description();
     }
   };
   const auto move = [](std::span<const Transfer> some) {

@@ -33,6 +33,7 @@ class Remainder final : public Source {
 
   std::uint64_t size() const override { return source_->size() - offset_; }
   Access access() const override { return source_->access(); }
+  std::string version() const override { return source_->version(); }
 
  private:
   std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const override {
@@ -51,6 +52,7 @@ class EndsKeeper final : public Source {
 
   std::uint64_t size() const override { return source_->size(); }
   Access access() const override { return source_->access(); }
+  std::string version() const override { return source_->version(); }
 
  private:
   std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const override {
@@ -77,10 +79,10 @@ class EndsKeeper final : public Source {
 
 void Source::require(std::uint64_t offset, std::uint64_t count) const {
   if (offset <= size() && count <= size() - offset) return;
-  throw CorruptError(fmt::format(
-      "the file is truncated: it has {} bytes, but {} are expected at offset {}. Copy or download "
-      "it again",
-      size(), count, offset));
+  throw CorruptError(
+      fmt::format("the file is truncated: it has {} bytes, but {} are expected at offset {}",
+                  size(), count, offset),
+      "Copy or download it again");
 }
 
 void Source::read(std::uint64_t offset, std::span<std::byte> out) const {

@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 
-#include "base/text.hpp"
 #include "io/parallel.hpp"
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 
@@ -72,10 +72,9 @@ void SourceStorage::verify_block(Block& block, std::uint64_t begin, std::uint64_
     }
     if (extend_crc(crc, covered, end) != block.expected) {
       block.has_passed = false;
-      throw CorruptError(fmt::format(
-          "{} is damaged: its bytes {} to {} fail their checksum. Restore the file from "
-          "a copy, or load it with verify=False to take the values as they are",
-          printable(label_), begin, end));
+      throw CorruptError(fmt::format("{} is damaged: its bytes {} to {} fail their checksum",
+                                     printable(label_), begin, end),
+                         Remedy::Action::SkipChecksums);
     }
   }
   block = {.expected = block.expected, .has_passed = true};

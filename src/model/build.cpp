@@ -1,10 +1,7 @@
 #include "tensorkeep/build.hpp"
 
-#include <stdexcept>
-
 #include <fmt/format.h>
 
-#include "model/checkpoint.hpp"
 #include "model/describe.hpp"
 #include "tensorkeep/error.hpp"
 
@@ -27,43 +24,6 @@ Node* add_dict(Graph& graph, const std::vector<std::pair<std::string, Node*>>& e
   Dict dict;
   for (const auto& [key, value] : entries) dict.pairs.emplace_back(graph.text(key), value);
   return graph.add(std::move(dict));
-}
-
-// docs/files.md specifies the layout.
-Node* add_checkpoint(Graph& graph, const CheckpointParts& parts) {
-  const auto number = [&](const auto& value) { return value ? graph.add(*value) : nullptr; };
-  std::vector<std::pair<std::string, Node*>> fields{{"module_state_dict", parts.module},
-                                                    {"optimizer_state_dict", parts.optimizer},
-                                                    {"scheduler_state_dict", parts.scheduler},
-                                                    {"epoch", number(parts.epoch)},
-                                                    {"step", number(parts.step)},
-                                                    {"loss", number(parts.loss)},
-                                                    {"extra", parts.extra}};
-  std::erase_if(fields, [](const auto& field) { return !field.second; });
-  List names;
-  for (const auto& field : fields) names.items.push_back(graph.text(field.first));
-
-  Node* root = add_dict(graph, fields);
-  Dict& flat = *root->as<Dict>();
-  if (parts.hyperparameters && !parts.hyperparameters->is<Dict>())
-    throw std::invalid_argument("hyperparameters must be a Dict");
-  for (const auto& [key, value] :
-       parts.hyperparameters ? parts.hyperparameters->as<Dict>()->pairs : Pairs{}) {
-    const std::string name = key->is<Text>() ? key->as<Text>()->utf8 : "";
-    const bool is_reserved = name == kCheckpointKey || name == "module_state_dict" ||
-                             name == "optimizer_state_dict" || name == "scheduler_state_dict";
-    if (!is_reserved && !flat.find(name)) flat.pairs.emplace_back(key, value);
-  }
-  Node* none = graph.add(None{});
-  flat.pairs.emplace_back(
-      graph.text(kCheckpointKey),
-      add_dict(graph, {{"version", graph.add(std::int64_t{1})},
-                       {"fields", graph.add(std::move(names))},
-                       {"hyperparameters", parts.hyperparameters ? parts.hyperparameters : none},
-                       {"hyperparameters_type", none},
-                       {"module_type", none},
-                       {"rng", none}}));
-  return root;
 }
 
 }  // namespace tensorkeep

@@ -18,6 +18,12 @@ class Finder {
 
 }  // namespace
 
+const Dict* checkpoint_record(const Node& node) {
+  const auto* dict = node.as<Dict>();
+  const Node* record = dict && !dict->ordered ? dict->find(kCheckpointKey) : nullptr;
+  return record ? record->as<Dict>() : nullptr;
+}
+
 Node* checkpoint_weights(const Node& node) {
   const auto* dict = node.as<Dict>();
   Node* weights = dict && dict->find(kCheckpointKey) ? dict->find(kModuleStateKey) : nullptr;
@@ -46,8 +52,8 @@ Items cpu_state(const Graph& graph) {
   for (const Node& node : graph.nodes()) {
     const Node* notes = node.is<Dict>() ? node.as<Dict>()->find(kCheckpointKey) : nullptr;
     if (!notes) continue;
-    if (Node* rng = rng_in(notes, "rng")) found.push_back(rng);
-    optimizers.push_back(node.as<Dict>()->find("optimizer_state_dict"));
+    if (Node* rng = rng_in(notes, kRandomStatesKey)) found.push_back(rng);
+    optimizers.push_back(node.as<Dict>()->find(kOptimizerStateKey));
   }
   for (Node* step : step_counters(optimizers)) found.push_back(step);
   return found;

@@ -2,16 +2,18 @@
 
 #include <string_view>
 
-#include "tensorkeep/value.hpp"
+#include "tensorkeep/checkpoint.hpp"
 
-// The parts of training state that need care. docs/files.md specifies a Checkpoint.
+// The parts of training state that need care.
 namespace tensorkeep {
 
-/// The key under which a Checkpoint keeps what is not a state dict.
-constexpr std::string_view kCheckpointKey = "__tensorkeep__";
+constexpr std::string_view kModuleStateKey = kCheckpointStates[0];
+constexpr std::string_view kOptimizerStateKey = kCheckpointStates[1];
+/// In a Checkpoint's own record.
+constexpr std::string_view kRandomStatesKey = "rng";
 
-/// The key under which it keeps the module's.
-constexpr std::string_view kModuleStateKey = "module_state_dict";
+/// That record if the node has one, else null.
+const Dict* checkpoint_record(const Node& node);
 
 /// The module's state dict if the node is a Checkpoint that has one, else null.
 Node* checkpoint_weights(const Node& node);

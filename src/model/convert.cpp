@@ -1,4 +1,4 @@
-#include "model/convert.hpp"
+#include "tensorkeep/convert.hpp"
 
 #include <algorithm>
 #include <map>
@@ -6,16 +6,14 @@
 
 #include <fmt/format.h>
 
-#include "base/text.hpp"
 #include "model/checkpoint.hpp"
 #include "model/places.hpp"
 #include "model/quantization.hpp"
-#include "model/weight_sets.hpp"
 #include "model/weights.hpp"
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/compact.hpp"
 #include "value/numbers.hpp"
-#include "value/numpy.hpp"
 #include "value/overflow.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
@@ -25,7 +23,8 @@ namespace {
 
 void strip_prefix(Graph& graph, const std::string& prefix) {
   auto* dict = graph.root()->as<Dict>();
-  if (!dict) throw FormatError("it has no keys to strip a prefix from. Add --weights");
+  if (!dict)
+    throw FormatError("it has no keys to strip a prefix from", Remedy::Action::TakeWeights);
   std::set<std::string> keys;
   bool is_used = false;
   for (auto& [key, value] : dict->pairs) {
@@ -40,8 +39,8 @@ void strip_prefix(Graph& graph, const std::string& prefix) {
     }
   }
   if (!is_used) {
-    throw FormatError(fmt::format(
-        "none of its keys starts with {}. If they are nested, add --weights", in_quotes(prefix)));
+    throw FormatError(fmt::format("none of its top-level keys starts with {}", in_quotes(prefix)),
+                      Remedy::Action::TakeWeights);
   }
 
   // The versions of the submodules, by path. A path has no dot at its end.
@@ -85,12 +84,10 @@ void cast_floats(Node& root, const std::vector<NamedNode>& kept, DType dtype, bo
       StoragePtr& converted = casts[{tensor->storage, tensor->dtype}];
       if (!converted) {
         const StoragePtr values =
-            allow_overflow
-                ? tensor->storage
-                : refuse_overflow(
-                      tensor->storage, tensor->dtype, dtype,
-                      names.contains(node) ? names[node] : "a tensor",
-                      "Choose a wider --dtype, or add --allow-overflow to cast it as torch does");
+            allow_overflow ? tensor->storage
+                           : refuse_overflow(tensor->storage, tensor->dtype, dtype,
+                                             names.contains(node) ? names[node] : "a tensor",
+                                             Remedy::Action::AllowOverflow);
         converted = cast(values, tensor->dtype, dtype);
       }
       tensor->storage = converted;
@@ -125,6 +122,10 @@ ConversionReport convert(Graph& graph, const Conversion& conversion) {
   }
   if (!conversion.strip_prefix.empty()) strip_prefix(graph, conversion.strip_prefix);
   if (!conversion.dtype) return {};
+  if (has_arrays_for_weights(*graph.root())) {
+    throw FormatError("its weights are NumPy arrays, and only tensors are cast",
+                      Remedy::Action::TakeWeights);
+  }
 
   const std::vector<NamedNode> kept =
       has_codes ? floats_to_keep(*graph.root(), conversion.key.value_or(""), *conversion.dtype)
@@ -133,17 +134,6 @@ ConversionReport convert(Graph& graph, const Conversion& conversion) {
   ConversionReport report;
   for (const NamedNode& place : kept) report.kept_exact.push_back(place.path);
   return report;
-}
-
-bool has_arrays_for_weights(Node& root) {
-  if (!storages_of(root).empty()) return false;
-  Budget budget({&root});
-  return std::ranges::any_of(find_weight_sets({"", &root}, budget), [](const WeightSet& set) {
-    return set.kind != WeightSet::Kind::Unnamed &&
-           std::ranges::any_of(set.weights, [](const NamedNode& weight) {
-             return numpy_array(*weight.node).has_value();
-           });
-  });
 }
 
 }  // namespace tensorkeep

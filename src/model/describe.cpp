@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "base/text.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/numbers.hpp"
 #include "value/numpy.hpp"
 

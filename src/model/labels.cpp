@@ -26,19 +26,22 @@ constexpr std::string_view kSettingsParts = " message model data run train train
 constexpr std::string_view kRandom = " rng rngs random seed generator ";
 
 constexpr std::string_view kMetrics =
-    " acc accs accuracy accuracies auc auroc bleu cer dice epoch epochs err error errors f fid "
-    "fitness"
-    " history iou iter iteration iterations iters log logs loss losses lr lrs mae map meter meters"
-    " metric metrics miou mse perplexity ppl prec precision psnr recall result results return"
+    " acc accs accuracy accuracies ap auc auroc bleu cer dice epoch epochs err error errors f fid"
+    " fitness history iou iter iteration iterations iters log logs loss losses lr lrs mae map "
+    "meter meters"
+    " metric metrics miou mse perplexity ppl prec precision psnr rate recall result results return"
     " returns reward rewards rmse rouge score scores ssim step steps time top updates wer ";
 constexpr std::string_view kMetricQualifiers =
     " avg best count cur curr current dev episode eval global last latest num seen test total"
     " train trained training val valid validation ";
-constexpr std::string_view kMetricParts = " all at class hist list max mean min per running ";
+constexpr std::string_view kMetricParts =
+    " all at class hist learning list m max mean min per running ";
 
 constexpr std::string_view kWeights =
-    " alpha beta bias biases embed embedding embeddings gamma kernel logit param params parameters"
-    " scale temperature token tokens weight weights ";
+    " alpha beta bias biases center centers embed embedding embeddings gamma kernel logit param"
+    " params parameters prototypes proxies scale sigma sigmas temperature token tokens vars weight"
+    " weights ";
+constexpr std::string_view kLayerWeights = " bias kernel weight ";
 
 constexpr std::string_view kScales =
     " scale scales scaling amax zero zeros zp offset offsets codebook codebooks ";
@@ -110,6 +113,15 @@ bool Label::names_metrics() const {
 bool Label::mentions_metric() const { return has_any(kMetrics) || has_any(kMetricQualifiers); }
 
 bool Label::mentions_weight() const { return has_any(kWeights); }
+
+bool Label::names_layer_weight() const {
+  return !words_.empty() && contains(kLayerWeights, words_.back());
+}
+
+bool Label::names_norm_gain() const {
+  return words_.size() > 1 && words_.back() == "scale" &&
+         words_[words_.size() - 2].ends_with("norm");
+}
 
 bool Label::mentions_scale() const { return has_any(kScales) && !has_any(kOtherScales); }
 

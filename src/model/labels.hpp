@@ -25,6 +25,10 @@ class Label {
   bool mentions_metric() const;
   /// Something that is usually learned, such as "logit_scale".
   bool mentions_weight() const;
+  /// What a layer calls its own tensors, such as "fc.bias".
+  bool names_layer_weight() const;
+  /// The learned gain of a normalisation, such as "query_norm.scale".
+  bool names_norm_gain() const;
   /// The model as a whole, such as "state_dict".
   bool names_model() const;
   /// A scale or zero point of quantized codes, if there are any such codes.

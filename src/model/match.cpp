@@ -9,7 +9,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "base/text.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 namespace {

@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 
 #include "base/depth_guard.hpp"
-#include "base/text.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -39,8 +39,9 @@ class ModuleLister {
     visit(module, "");
     if (has_weights_in_code(module, !weights_.empty())) {
       throw FormatError(
-          "it is a frozen or traced TorchScript model, whose weights are nameless constants of "
-          "its code. tk.open reads them, under 'CONSTANTS'");
+          "it is a frozen or traced TorchScript model, whose weights are nameless constants of its "
+          "code, under 'CONSTANTS'",
+          Remedy::Action::ReadTensors);
     }
     return std::move(weights_);
   }
@@ -65,8 +66,11 @@ class ModuleLister {
         std::string member = join_path(path, name);
         budget_.spend_on_path(member);
         if (value->is<None>() || (table == "_buffers" && transient.contains(name))) continue;
-        table == "_modules" ? visit(*value, member)
-                            : weights_.push_back({std::move(member), value});
+        if (table == "_modules") {
+          visit(*value, member);
+        } else {
+          weights_.push_back({std::move(member), value});
+        }
       }
     }
   }
@@ -87,11 +91,11 @@ class ModuleLister {
   [[noreturn]] void refuse(const Node& module, const std::string& path,
                            std::string_view why) const {
     const Name* type = class_of(module);
-    throw FormatError(fmt::format(
-        "the module {} ({}) {}, which only its class can turn into a state dict. Load the module "
-        "with tk.load and call state_dict(), or read its tensors with tk.open",
-        in_quotes(join_path(place_, path)), type ? printable(type->dotted()) : "of no named class",
-        why));
+    throw FormatError(
+        fmt::format("the module {} ({}) {}, which only its class can turn into a state dict",
+                    in_quotes(join_path(place_, path)),
+                    type ? printable(type->dotted()) : "of no named class", why),
+        Remedy::Action::ReadTensors);
   }
 
   const std::string& place_;

@@ -36,7 +36,10 @@ Paths paths_of_codes(const std::vector<NamedNode>& places) {
   Paths codes;
   for (const auto& [path, node] : places) {
     if (node->is<Tensor>()) tensors.insert(path);
-    if (holds_codes(*node)) codes.insert(path);
+    if (!holds_codes(*node)) continue;
+    codes.insert(path);
+    // quanto keeps them under the weight's name.
+    codes.insert(std::string_view(path).substr(0, path.find("._data")));
   }
   for (const auto& [path, node] : places) {
     if (!Label(path).mentions_quantization()) continue;
@@ -47,9 +50,33 @@ Paths paths_of_codes(const std::vector<NamedNode>& places) {
   return codes;
 }
 
-bool is_beside(std::string_view path, const Paths& codes) {
-  return any_stem(path, [&](std::string_view stem) { return codes.contains(stem); });
-}
+/// With its dot.
+std::string_view parent_of(std::string_view path) { return path.substr(0, path.rfind('.') + 1); }
+
+/// Where the codes of a value are, which says what else must be a scale.
+class Codes {
+ public:
+  explicit Codes(const std::vector<NamedNode>& places) : paths_(paths_of_codes(places)) {
+    for (const auto& [path, node] : places) {
+      if (holds_codes(*node) && node->as<Tensor>()->shape.size() > 1)
+        layers_.insert(parent_of(path));
+    }
+  }
+
+  bool contains(std::string_view path) const { return paths_.contains(path); }
+
+  bool is_beside(std::string_view path) const {
+    const std::string_view layer = parent_of(path);
+    const std::string_view name = path.substr(layer.size());
+    // Marlin's scales and MLX's zero points.
+    if ((name == "s" || name == "biases") && layers_.contains(layer)) return true;
+    return any_stem(path, [&](std::string_view stem) { return contains(stem); });
+  }
+
+ private:
+  Paths paths_;
+  Paths layers_;
+};
 
 }  // namespace
 
@@ -66,30 +93,33 @@ bool is_code(DType dtype) {
 }
 
 bool is_quantized(const std::vector<NamedNode>& places) {
-  const Paths codes = paths_of_codes(places);
+  const Codes codes(places);
   bool has_float_codes = false;
   bool has_integer_codes = false;
   bool has_scale_tensor = false;
   bool has_scale_number = false;
   for (const auto& [path, node] : places) {
     const auto* tensor = node->as<Tensor>();
-    if (tensor && (is_beside(path, codes) || Label(path).mentions_quantization())) return true;
-    if (names_scale(path)) (tensor ? has_scale_tensor : has_scale_number) = true;
+    if (tensor && (codes.is_beside(path) || Label(path).mentions_quantization())) return true;
+    const bool is_scale = names_scale(path) && !Label(path).names_norm_gain();
+    has_scale_tensor |= is_scale && tensor;
+    has_scale_number |= is_scale && !tensor;
     if (!holds_codes(*node)) continue;
     // A row of bytes is more likely a random state or a mask.
     const bool is_plausible = tensor->shape.size() > 1 || tensor->dtype != DType::UInt8;
-    (is_small_float(tensor->dtype) ? has_float_codes : has_integer_codes) |= is_plausible;
+    has_float_codes |= is_small_float(tensor->dtype);
+    has_integer_codes |= is_plausible && !is_small_float(tensor->dtype);
   }
   return (has_scale_tensor && (has_float_codes || has_integer_codes)) ||
          (has_scale_number && has_float_codes);
 }
 
 std::vector<NamedNode> codes_and_scales(const std::vector<NamedNode>& places) {
-  const Paths codes = paths_of_codes(places);
+  const Codes codes(places);
   std::vector<NamedNode> found;
   for (const NamedNode& place : places) {
     const bool is_found =
-        codes.contains(place.path) || names_scale(place.path) || is_beside(place.path, codes);
+        codes.contains(place.path) || names_scale(place.path) || codes.is_beside(place.path);
     if (is_found && place.node->is<Tensor>()) found.push_back(place);
   }
   return found;

@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "base/text.hpp"
 #include "io/mover.hpp"
 #include "model/describe.hpp"
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/text.hpp"
 #include "tensorkeep/walk.hpp"
 #include "value/numbers.hpp"
 #include "value/overflow.hpp"

@@ -76,15 +76,21 @@ bool is_random_state(const Child& child) {
 bool is_something_else(const Child& child, Context context) {
   const Traits traits = traits_of(*child.node);
   if (traits.is_parameter) return false;
-  if (context == Context::Module || context == Context::Optimizer || is_random_state(child))
-    return true;
+  if (context == Context::Module || is_random_state(child)) return true;
   if (context == Context::RandomState && traits.is_integer()) return true;
   const Label label(child.label);
+  // A network may be called "opt" or "noise_scheduler" too.
+  if (context == Context::Optimizer) return !label.names_layer_weight();
   if (label.mentions_weight()) return false;
   if (traits.rank > 1) return context == Context::Settings && traits.is_integer();
   if (context == Context::Settings || context == Context::Metrics || label.names_metrics())
     return true;
   return traits.elements == 1 && label.mentions_metric();
+}
+
+bool may_be_weight(const Child& child) {
+  if (numpy_scalar(*child.node)) return Label(child.label).mentions_weight();
+  return is_weight(*child.node) && !is_random_state(child);
 }
 
 // EasyDict and its like are objects to a pickle, but dicts to their users.
@@ -160,7 +166,7 @@ class Survey {
     const bool is_new = seen_[place.context].insert(node);
     // A state dict that is shared has each of its names.
     if (!is_new && !state_dicts_.contains(node)) return;
-    if (is_training_object(node)) return;
+    if (is_training_object(node)) return visit_beside_optimizer(node, place);
     if (Node* weights = checkpoint_weights(node)) {
       return visit(*weights,
                    {join_path(place.path, kModuleStateKey), place.context, place.is_in_object});
@@ -172,15 +178,25 @@ class Survey {
     visit_container(node, children, place);
   }
 
+  /// An optimizer's state dict may have been merged with the rest of a checkpoint.
+  void visit_beside_optimizer(Node& node, const Place& place) {
+    if (!node.is<Dict>()) return;
+    std::vector<Child> children = members_of(node);
+    std::erase_if(children, [](const Child& child) {
+      return child.label == "state" || child.label == "param_groups";
+    });
+    visit_container(node, children, place);
+  }
+
   void visit_module(Node& module, const Place& place) {
     if (place.context == Context::Module && registered_.contains(module)) return;
     WeightSet set{Kind::Module, place.path, &module, {}, place.is_in_object};
     try {
       set.weights = module_weights(module, place.path, budget_);
-    } catch (const FormatError& error) {
-      set.refusal = error.what();
+    } catch (const FormatError&) {
+      set.refusal = std::current_exception();
     }
-    const bool is_listed = set.refusal.empty();
+    const bool is_listed = !set.refusal;
     if (!set.weights.empty() || !is_listed || &module == start_) sets_.push_back(std::move(set));
     if (is_listed) visit_unregistered(module, place.path);
   }
@@ -225,15 +241,17 @@ class Survey {
     const Context context = context_among(children, place.context);
     const bool is_dict = pairs_of(node) && context != Context::Module;
     WeightSet set{is_dict ? Kind::Loose : Kind::Unnamed, place.path, &node, {}, place.is_in_object};
+    const bool is_asked_for = &node == start_ && !place.path.empty();
     const auto is_unexplained = [&](const Child& child) {
-      return is_weight(*child.node) && !is_something_else(child, context);
+      if (!is_weight(*child.node) || is_random_state(child)) return false;
+      return !is_something_else(child, context) ||
+             (is_asked_for && traits_of(*child.node).rank > 0);
     };
     // Beside a weight, what looks like a counter may be a buffer.
     const bool takes_all = is_dict && std::ranges::any_of(children, is_unexplained);
     for (const Child& child : children) {
-      if (takes_all ? is_weight(*child.node) && !is_random_state(child) : is_unexplained(child)) {
+      if (takes_all ? may_be_weight(child) : is_unexplained(child))
         set.weights.push_back({child.label, child.node});
-      }
     }
     if (!set.weights.empty()) sets_.push_back(std::move(set));
 

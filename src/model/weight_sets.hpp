@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <string>
 #include <vector>
 
@@ -24,8 +25,8 @@ struct WeightSet {
   std::vector<NamedNode> weights{};  ///< By their names within the set.
   /// Whether it lies in an object whose class may call these weights by other names.
   bool is_in_object = false;
-  /// Why a module's weights cannot be listed, or empty.
-  std::string refusal{};
+  /// Why a module's weights cannot be listed, or null.
+  std::exception_ptr refusal{};
 };
 
 /// A tensor, an array of numbers, or a lazy module's stand-in for a tensor.

@@ -8,11 +8,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "base/text.hpp"
 #include "io/source.hpp"
 #include "model/checkpoint.hpp"
 #include "model/weight_sets.hpp"
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/compact.hpp"
 #include "value/numpy.hpp"
 #include "value/walk.hpp"
@@ -109,26 +109,23 @@ std::string common_key(Node& root, const Sets& sets) {
   const WeightSet& first = sets.front();
   const std::string key = common_key(root, sets);
   const bool is_within_first = first.path == key && is_whole(first);
+  const Remedy use_key(Remedy::Action::UseKey, in_quotes(key));
   if (sets.size() > 1 && is_within_first) {
-    throw FormatError(fmt::format(
-        "it holds weights that its state dict would leave out, under {}. Read them with tk.open, "
-        "or take the state dict without them with key={}",
-        list_keys({sets.begin() + 1, sets.end()}), in_quotes(key)));
+    throw FormatError("it holds weights that its state dict would leave out, under " +
+                          list_keys({sets.begin() + 1, sets.end()}),
+                      use_key);
   }
   if (sets.size() > 1) {
-    throw FormatError(fmt::format(
-        "it holds several sets of weights, under {}. Choose one with key=, or take them all under "
-        "dotted names with key={}",
-        list_keys(sets), in_quotes(key)));
+    throw FormatError("it holds several sets of weights, under " + list_keys(sets),
+                      {Remedy::Action::ChooseKey, in_quotes(key)});
   }
+  const bool may_be_module = first.is_in_object || first.node->is<Object>();
   throw FormatError(
-      fmt::format("its value is not a state dict or a module, but holds weights under {}. Take "
-                  "them with key={}{}",
-                  list_keys(sets), in_quotes(key),
-                  first.is_in_object || first.node->is<Object>()
-                      ? ". If they belong to a module that pickles a state of its own making, only "
-                        "its class knows their names"
-                      : ""));
+      fmt::format(
+          "its value is not a state dict or a module, but holds weights under {}{}",
+          list_keys(sets),
+          may_be_module ? ", in an object of which only its class knows the real names" : ""),
+      use_key);
 }
 
 [[noreturn]] void refuse_missing_key(Node& root, const std::string& key, Budget& budget) {
@@ -142,7 +139,7 @@ std::string common_key(Node& root, const Sets& sets) {
 WeightSet join(const NamedNode& start, const Sets& sets) {
   WeightSet all{Kind::Loose, start.path, start.node};
   for (const WeightSet& set : sets) {
-    if (!set.refusal.empty()) return set;
+    if (set.refusal) return set;
     std::string_view prefix = std::string_view(set.path).substr(start.path.size());
     if (!start.path.empty() && !prefix.empty()) prefix.remove_prefix(1);
     for (const auto& [name, node] : set.weights)
@@ -163,11 +160,9 @@ WeightSet choose(Node& root, const std::optional<std::string>& key, Budget& budg
 
   Sets sets = is_weight(*start.node) ? Sets() : find_weight_sets(start, budget);
   if (sets.empty()) {
-    throw FormatError(
-        fmt::format("{} is not a state dict or a module, and holds none. `tensorkeep show` prints "
-                    "what is there, "
-                    "and tk.open reads any tensor",
-                    key ? "the value under " + in_quotes(*key) : "its value"));
+    throw FormatError(fmt::format("{} is not a state dict or a module, and holds none",
+                                  key ? "the value under " + in_quotes(*key) : "its value"),
+                      Remedy::Action::ReadTensors);
   }
   const WeightSet& first = sets.front();
   if (key && first.node == start.node && is_whole(first)) return first;
@@ -197,13 +192,11 @@ void refuse_placeholders(Node& root, const std::vector<NamedNode>& weights) {
                   fmt::format("{}running_mean", name.substr(0, name.size() - kWeight.size())))
             : is_deepspeed && empty.size() == weights.size();
     if (!is_placeholder) continue;
-    throw FormatError(
-        fmt::format("{} has the shape [0] in the file, so it is a placeholder for a weight that "
-                    "DeepSpeed's ZeRO-3 "
-                    "or FSDP keeps elsewhere. Gather the weights first, for DeepSpeed with the "
-                    "zero_to_fp32.py in "
-                    "the checkpoint's folder",
-                    in_quotes(name)));
+    throw FormatError(fmt::format("{} has the shape [0] in the file, so it is a placeholder for a "
+                                  "weight that DeepSpeed's ZeRO-3 or FSDP keeps elsewhere",
+                                  in_quotes(name)),
+                      "Gather the weights first, for DeepSpeed with the zero_to_fp32.py in the "
+                      "checkpoint's folder");
   }
 }
 
@@ -211,7 +204,8 @@ void refuse_placeholders(Node& root, const std::vector<NamedNode>& weights) {
 void arrays_to_tensors(std::vector<NamedNode>& weights, Graph& scratch, Budget& budget) {
   ScratchMap<const Node*, Node*> converted;
   for (auto& [name, node] : weights) {
-    const std::optional<NumpyArray> array = numpy_array(*node);
+    std::optional<NumpyArray> array = numpy_array(*node);
+    if (!array) array = numpy_scalar(*node);
     const std::optional<DType> dtype = array ? tensor_dtype(*array) : std::nullopt;
     if (!array || !dtype || name.ends_with("_extra_state")) continue;
     Node*& known = converted[node];
@@ -261,10 +255,21 @@ Graph plain_values(const std::vector<NamedNode>& values, const Node* attributes)
   return graph;
 }
 
+bool has_arrays_for_weights(Node& root) {
+  if (!storages_of(root).empty()) return false;
+  Budget budget({&root});
+  return std::ranges::any_of(find_weight_sets({"", &root}, budget), [](const WeightSet& set) {
+    return set.kind != WeightSet::Kind::Unnamed &&
+           std::ranges::any_of(set.weights, [](const NamedNode& weight) {
+             return numpy_array(*weight.node).has_value();
+           });
+  });
+}
+
 Graph find_weights(Node& root, const std::optional<std::string>& key) {
   Budget budget({&root});
   WeightSet set = choose(root, key, budget);
-  if (!set.refusal.empty()) throw FormatError(set.refusal);
+  if (set.refusal) std::rethrow_exception(set.refusal);
   if (set.kind != Kind::StateDict) make_paths_unique(set.weights);
   refuse_placeholders(root, set.weights);
   Graph tensors;

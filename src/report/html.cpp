@@ -1,12 +1,12 @@
-#include "report/html.hpp"
+#include "tensorkeep/report.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include <fmt/format.h>
 
-#include "base/text.hpp"
 #include "report/text.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 namespace {

@@ -7,8 +7,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "base/text.hpp"
 #include "model/describe.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -208,6 +208,25 @@ std::vector<Row> statistics_rows(const std::vector<Statistics>& all) {
                     std::to_string(one.nans), std::to_string(one.infinities)});
   }
   return rows;
+}
+
+std::string render_file(const File& file, const ShowOptions& options, Style style) {
+  const Outline outline = outline_of(file.root());
+  std::string out =
+      options.sizes ? render_sizes(file, outline, style) : render_tree(outline, options.all, style);
+  if (options.stats) {
+    const std::vector<Row> rows = statistics_rows(statistics_of(file.root()));
+    out += fmt::format("\n{}", render_table(rows, kStatisticsAlignment, style));
+  }
+  return out + "\n" +
+         (options.sizes ? headline(file, outline) + "\n" : render_totals(file, outline, style));
+}
+
+std::string render_conversion(const ConversionReport& report) {
+  if (report.kept_exact.empty()) return "";
+  return fmt::format("Left uncast, as quantized codes or their scales: {}, such as {}\n",
+                     count_of(report.kept_exact.size(), "tensor"),
+                     in_quotes(report.kept_exact.front()));
 }
 
 std::string render_differences(const std::vector<Difference>& differences, Style style) {

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "io/posix/lock.hpp"
 #include "store/manifest.hpp"
+#include "tensorkeep/io.hpp"
 
 // The files of a store, and the rules that let processes share them:
 //
@@ -29,19 +28,29 @@ struct StepFile {
 class Folder {
  public:
   /// Makes the store if there is none. Throws FormatError if it is of another version.
-  explicit Folder(const std::filesystem::path& path);
+  explicit Folder(DirectoryPtr root);
 
-  static bool is_store(const std::filesystem::path& path);
+  static bool is_store(const Directory& folder);
+  static bool is_own_subfolder(std::string_view name);
+  /// Whether `name` is the subfolder for manifests, and has any.
+  static bool holds_steps(const Directory& folder, const std::string& name);
 
-  const std::filesystem::path& path() const { return path_; }
-  std::filesystem::path steps_path() const { return path_ / "steps"; }
-  std::filesystem::path packs_path() const { return path_ / "packs"; }
-  std::filesystem::path path_of(const StepFile& file) const;
-  std::filesystem::path path_of(PackId pack) const;
-  /// "FOLDER@STEP", for messages.
-  std::string label_of(std::int64_t step) const;
+  const Directory& steps() const { return *steps_; }
+  const Directory& packs() const { return *packs_; }
+  static std::string name_of(const StepFile& file);
+  static std::string name_of(PackId pack);
+  /// "FOLDER@STEP", or "FOLDER" without one, for messages.
+  std::string label_of(std::optional<std::int64_t> step) const;
 
-  FileLock lock() const { return FileLock::exclusive(path_ / "lock"); }
+  std::unique_ptr<Lock> lock() const { return root_->lock("lock", Directory::Locking::Exclusive); }
+
+  /// Throws before a save writes anything that it could not commit.
+  void require_locks() const {
+    if (!root_->guarantees().has_locks) lock();
+  }
+
+  /// Adds or replaces a manifest. Call it under the lock.
+  void write(const StepFile& file, std::string_view bytes) const;
 
   /// Every manifest, oldest first. A crash can leave a step's old one beside its replacement.
   std::vector<StepFile> all_step_files() const;
@@ -55,7 +64,9 @@ class Folder {
   std::map<PackId, std::uint64_t> pack_sizes() const;
 
  private:
-  std::filesystem::path path_;
+  DirectoryPtr root_;
+  DirectoryPtr steps_;
+  DirectoryPtr packs_;
 };
 
 }  // namespace tensorkeep::store

@@ -102,7 +102,7 @@ Manifest parse_manifest(std::string_view bytes) {
   const std::string_view body = bytes.substr(0, bytes.size() - sizeof(std::uint32_t));
   if (get<std::uint32_t>(bytes, body.size()) != crc32(body)) damaged();
   if (!body.starts_with(kMagic))
-    throw FormatError("a newer tensorkeep wrote it. Upgrade tensorkeep");
+    throw FormatError("a newer tensorkeep wrote it", "Upgrade tensorkeep");
 
   // No count is believed before its items have been read, so memory follows the file's size.
   const SourcePtr source =

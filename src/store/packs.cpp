@@ -6,7 +6,7 @@
 
 #include "io/checksum.hpp"
 #include "io/parallel.hpp"
-#include "io/posix/local_directory.hpp"
+#include "tensorkeep/io.hpp"
 
 namespace tensorkeep::store {
 namespace {
@@ -31,12 +31,13 @@ bool OpenPacks::add(const Folder& folder, PackId pack) {
   if (has(pack)) return true;
   try {
     // Opened by name after it is locked, which shows that it was not removed in between.
-    Pack opened{FileLock::shared(folder.path_of(pack)), open_regular_file(folder.path_of(pack))};
+    const std::string name = Folder::name_of(pack);
+    Pack opened{folder.packs().lock(name, Directory::Locking::Shared), folder.packs().open(name)};
     access_ = combine(access_, opened.source->access());
     packs_.emplace(pack, std::move(opened));
     return true;
   } catch (const std::filesystem::filesystem_error& error) {
-    if (error.code() != std::errc::no_such_file_or_directory) throw;
+    if (!is_missing(error)) throw;
     return false;
   }
 }
@@ -63,8 +64,8 @@ Words OpenPacks::decode(const Location& record, const std::optional<Location>& b
 }
 
 PackWriter::PackWriter(const Folder& folder) : id_(random_id()), size_(kMagic.size()) {
-  create_folders(folder.packs_path());
-  sink_ = open_sink(folder.path_of(id_));
+  folder.packs().make();
+  sink_ = folder.packs().create(Folder::name_of(id_), Directory::Creation::Replace);
   sink_->write(0, std::as_bytes(std::span(kMagic)));
 }
 

@@ -5,10 +5,10 @@
 #include <memory>
 #include <mutex>
 
-#include "io/sink.hpp"
 #include "io/source.hpp"
 #include "store/codec.hpp"
 #include "store/folder.hpp"
+#include "tensorkeep/io.hpp"
 
 // A pack is a file of records. It is written once and never changed.
 namespace tensorkeep::store {
@@ -32,7 +32,7 @@ class OpenPacks {
 
  private:
   struct Pack {
-    FileLock lock;
+    std::unique_ptr<Lock> lock;
     SourcePtr source;
   };
   std::map<PackId, Pack> packs_;

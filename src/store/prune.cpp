@@ -5,13 +5,11 @@
 
 #include <fmt/format.h>
 
-#include "io/posix/local_directory.hpp"
 #include "store/repack.hpp"
+#include "tensorkeep/io.hpp"
 
 namespace tensorkeep::store {
 namespace {
-
-namespace fs = std::filesystem;
 
 KeptStep read_step(const Folder& folder, const StepFile& file) {
   try {
@@ -19,7 +17,7 @@ KeptStep read_step(const Folder& folder, const StepFile& file) {
     Manifest manifest = parse_manifest(bytes);
     return {file, std::move(bytes), std::move(manifest)};
   } catch (const CorruptError& error) {
-    refuse_to_prune(file.step, error.what());
+    refuse_to_prune(file.step, error.description());
   }
 }
 
@@ -61,7 +59,9 @@ void require_data(const std::vector<KeptStep>& kept, const std::map<PackId, std:
 std::uint64_t size_on_disk(const Folder& folder) {
   std::uint64_t bytes = 0;
   for (const auto& [pack, size] : folder.pack_sizes()) bytes += size;
-  for (const StepFile& file : folder.all_step_files()) bytes += fs::file_size(folder.path_of(file));
+  for (const StepFile& file : folder.all_step_files()) {
+    bytes += folder.steps().status(Folder::name_of(file)).value_or(Directory::Status{}).size;
+  }
   return bytes;
 }
 
@@ -72,22 +72,21 @@ void collect_packs(const Folder& folder) {
     for (const PackId pack : read_step(folder, file).manifest.packs()) unused.erase(pack);
   }
   // Or a power loss could bring back a manifest, of this prune or a killed one, without its packs.
-  if (!unused.empty() && fs::exists(folder.steps_path())) sync_folder(folder.steps_path());
+  if (!unused.empty()) folder.steps().sync();
   for (const auto& [pack, size] : unused) {
-    if (const auto unread = FileLock::try_exclusive(folder.path_of(pack)))
-      remove_file(folder.path_of(pack));
+    const std::string name = Folder::name_of(pack);
+    if (const auto unread = folder.packs().lock(name, Directory::Locking::TryExclusive))
+      folder.packs().remove(name);
   }
-  for (const fs::path& inner : {folder.steps_path(), folder.packs_path()})
-    remove_stale_temporaries(inner);
+  folder.steps().remove_abandoned();
+  folder.packs().remove_abandoned();
 }
 
 }  // namespace
 
 void refuse_to_prune(std::int64_t step, std::string_view why) {
-  throw CorruptError(
-      fmt::format("pruning is refused, because step {} is damaged: {}. Restore it, save over it or "
-                  "delete its file in steps/",
-                  step, why));
+  throw CorruptError(fmt::format("pruning is refused, because step {} is damaged: {}", step, why),
+                     "Restore it, save over it or delete its file in steps/");
 }
 
 std::vector<std::int64_t> ranked(const std::vector<StepInfo>& steps, const std::string& metric,
@@ -107,7 +106,7 @@ PruneReport prune(const Folder& folder, const Retention& retention, bool dry_run
   PruneReport report;
   std::optional<Repack> repack;
   {
-    const FileLock lock = folder.lock();
+    const std::unique_ptr<Lock> lock = folder.lock();
     std::vector<KeptStep> kept = steps_to_keep(folder, retention);
     require_data(kept, folder.pack_sizes());
     report.bytes_before = size_on_disk(folder);
@@ -120,13 +119,13 @@ PruneReport prune(const Folder& folder, const Retention& retention, bool dry_run
     if (dry_run) return report;
     // Oldest first, so that a replaced manifest never outlives its replacement.
     for (const StepFile& file : folder.all_step_files()) {
-      if (!keep.contains(file)) remove_file(folder.path_of(file));
+      if (!keep.contains(file)) folder.steps().remove(Folder::name_of(file));
     }
     collect_packs(folder);
   }
   if (repack->is_needed()) repack->run();
   repack.reset();
-  const FileLock lock = folder.lock();
+  const std::unique_ptr<Lock> lock = folder.lock();
   collect_packs(folder);
   report.bytes_after = size_on_disk(folder);
   return report;

@@ -111,7 +111,7 @@ void Repack::run() {
                  });
   }
 
-  const FileLock lock = folder_.lock();
+  const std::unique_ptr<Lock> lock = folder_.lock();
   pack.commit();
   for (KeptStep& step : steps_) {
     for (StoredStorage& storage : step.manifest.storages) {
@@ -119,7 +119,7 @@ void Repack::run() {
     }
     const std::string bytes = serialize(step.manifest);
     if (bytes != step.bytes && folder_.read(step.file) == step.bytes)
-      write_whole_file(folder_.path_of(step.file), bytes);
+      folder_.write(step.file, bytes);
   }
 }
 

@@ -4,9 +4,9 @@
 
 #include <fmt/format.h>
 
-#include "base/text.hpp"
 #include "formats/torch/pickle.hpp"
 #include "io/parallel.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep::store {
@@ -20,7 +20,9 @@ class Fallback {
   [[noreturn]] void report(const CorruptError& error) {
     const std::scoped_lock lock(mutex_);
     if (advice_.empty()) advice_ = search();
-    throw CorruptError(fmt::format("step {}: {}. {}", damaged_.step, error.what(), advice_));
+    CorruptError reported(error.description(), advice_);
+    reported.add_outer_place(fmt::format("step {}", damaged_.step));
+    throw CorruptError(reported);
   }
 
  private:
@@ -142,13 +144,17 @@ File load_step(const Folder& folder, std::optional<std::int64_t> step) {
                            : files.end() - (files.empty() ? 0 : 1);
     if (file == files.end()) {
       throw PathError(step ? "the store has no such step" : "the store has no steps",
-                      step ? folder.label_of(*step) : folder.path().string(),
-                      std::errc::no_such_file_or_directory);
+                      folder.label_of(step), std::errc::no_such_file_or_directory);
     }
     const auto fallback = std::make_shared<Fallback>(folder, *file);
     try {
-      if (auto opened = open_step(folder, *file))
-        return parse_step(std::make_shared<OpenStep>(std::move(*opened)), fallback);
+      std::optional<OpenStep> opened = open_step(folder, *file);
+      if (!opened) continue;
+      File parsed = parse_step(std::make_shared<OpenStep>(std::move(*opened)), fallback);
+      // Pruning rewrites a manifest under its old name, and a new save gets another.
+      parsed.version = Folder::name_of(*file);
+      parsed.step = file->step;
+      return parsed;
     } catch (const CorruptError& error) {
       fallback->report(error);
     }
@@ -169,7 +175,7 @@ std::string StepChecker::damage_of(const StepFile& file) {
                    try {
                      step->packs.read(unread[i]);
                    } catch (const CorruptError& error) {
-                     found[i] = error.what();
+                     found[i] = error.description();
                    }
                  });
     for (std::size_t i = 0; i < unread.size(); ++i) verdicts_[unread[i]] = std::move(found[i]);
@@ -177,7 +183,7 @@ std::string StepChecker::damage_of(const StepFile& file) {
         std::ranges::find_if(all, [&](const Location& at) { return !verdicts_[at].empty(); });
     return damaged == all.end() ? "" : verdicts_[*damaged];
   } catch (const CorruptError& error) {
-    return error.what();
+    return error.description();
   }
 }
 

@@ -6,8 +6,8 @@
 #include "formats/torch/loadable.hpp"
 #include "formats/torch/pickle.hpp"
 #include "io/parallel.hpp"
-#include "io/posix/local_directory.hpp"
 #include "store/packs.hpp"
+#include "tensorkeep/io.hpp"
 #include "value/paths.hpp"
 #include "value/walk.hpp"
 
@@ -231,15 +231,13 @@ void write_step(const Folder& folder, std::int64_t step, const std::vector<NewSt
   manifest.metrics = options.metrics;
   const std::string bytes = serialize(manifest);
 
-  const FileLock lock = folder.lock();
+  const std::unique_ptr<Lock> lock = folder.lock();
   check_writable(folder, step, options);
   writer.commit_pack();
   const std::vector<StepFile> files = folder.all_step_files();
-  create_folders(folder.steps_path());
-  write_whole_file(folder.path_of(StepFile{files.empty() ? 1 : files.back().sequence + 1, step}),
-                   bytes);
+  folder.write({files.empty() ? 1 : files.back().sequence + 1, step}, bytes);
   for (const StepFile& file : files) {
-    if (file.step == step) remove_file(folder.path_of(file));
+    if (file.step == step) folder.steps().remove(Folder::name_of(file));
   }
 }
 

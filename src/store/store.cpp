@@ -9,12 +9,12 @@
 #include <fmt/format.h>
 
 #include "base/context.hpp"
-#include "base/text.hpp"
 #include "io/mover.hpp"
 #include "io/parallel.hpp"
 #include "store/prune.hpp"
 #include "store/step_reader.hpp"
 #include "store/step_writer.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 
@@ -47,8 +47,8 @@ void snapshot(std::vector<store::NewStorage>& storages, Buffer& memory) {
 
 class Store::State {
  public:
-  State(const std::filesystem::path& path, Retention retention)
-      : retention_(checked(std::move(retention))), folder_(path) {}
+  State(DirectoryPtr folder, Retention retention)
+      : retention_(checked(std::move(retention))), folder_(std::move(folder)) {}
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() {
@@ -84,6 +84,7 @@ class Store::State {
     const auto saved = [](State* state) { state->is_saving_ = false; };
     const std::unique_ptr<State, decltype(saved)> saving(this, saved);
     is_saving_ = true;
+    folder_.require_locks();
     store::check_writable(folder_, step, options);
     std::vector<store::NewStorage> storages = store::flatten(graph);
     if (!options.background) return write(step, storages, options);
@@ -116,12 +117,11 @@ class Store::State {
              const SaveOptions& options) const {
     // With one step kept, pruning would have to undo every difference.
     const bool use_differences = retention_.keep_last != 1U || retention_.keep_best;
-    std::string label = printable(folder_.label_of(step));
-    with_context([&] { return label; },
-                 [&] { store::write_step(folder_, step, storages, options, use_differences); });
-    if (!retention_.keep_last && !retention_.keep_best) return;
-    with_context([&] { return label + " is saved"; },
-                 [&] { store::prune(folder_, retention_, false); });
+    in_file(folder_.label_of(step), [&] {
+      store::write_step(folder_, step, storages, options, use_differences);
+      if (!retention_.keep_last && !retention_.keep_best) return;
+      with_context([] { return "it is saved"; }, [&] { store::prune(folder_, retention_, false); });
+    });
   }
 
   Retention retention_;
@@ -133,13 +133,16 @@ class Store::State {
   std::unique_ptr<std::shared_future<void>> pending_;
 };
 
+Store::Store(DirectoryPtr folder, Retention retention)
+    : state_(std::make_unique<State>(std::move(folder), std::move(retention))) {}
 Store::Store(const std::filesystem::path& folder, Retention retention)
-    : state_(std::make_unique<State>(folder, std::move(retention))) {}
+    : Store(local_directory(std::filesystem::absolute(folder)), std::move(retention)) {}
 Store::Store(Store&&) noexcept = default;
 Store& Store::operator=(Store&&) noexcept = default;
 Store::~Store() = default;
 
-bool Store::exists(const std::filesystem::path& folder) { return store::Folder::is_store(folder); }
+bool Store::exists(const Directory& folder) { return store::Folder::is_store(folder); }
+bool Store::exists(const std::filesystem::path& folder) { return exists(*local_directory(folder)); }
 
 void Store::save(std::int64_t step, const Graph& graph, const SaveOptions& options) {
   state_->save(step, graph, options);
@@ -172,7 +175,7 @@ std::vector<StepInfo> Store::log() const {
         if (counted.insert(location).second) step.stored_bytes += location.size;
       }
     } catch (const CorruptError& error) {
-      step.damage = error.what();
+      step.damage = error.description();
     }
   }
   return steps;

@@ -13,9 +13,6 @@ namespace tensorkeep {
 /// float, and the stored integer for a quantized one.
 void decode(DType dtype, std::span<const std::byte> bytes, std::vector<double>& out);
 
-/// Whether cast() can read and write the dtype: any float that is one signed number.
-bool is_castable(DType dtype);
-
 /// `base`, with each element converted, and rounded as torch's Tensor.to rounds it.
 StoragePtr cast(const StoragePtr& base, DType from, DType to);
 

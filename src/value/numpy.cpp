@@ -114,6 +114,14 @@ std::optional<NumpyArray> numpy_array(const Node& node) {
   return array && has_axes ? transposed(*array, *args[4]) : array;
 }
 
+std::optional<NumpyArray> numpy_scalar(const Node& node) {
+  const auto* object = node.as<Object>();
+  if (!object || !is_numpy(object->callee_name(), "scalar") || object->arguments().size() != 2)
+    return std::nullopt;
+  const NumpyArray array{object->arguments()[0], {}, {}, object->arguments()[1]};
+  return tensor_dtype(array) ? std::optional(array) : std::nullopt;
+}
+
 std::string_view numpy_code(const Node& dtype) {
   const auto* object = dtype.as<Object>();
   const Text* code =

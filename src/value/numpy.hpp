@@ -22,6 +22,9 @@ bool is_numpy(const Name* name, std::string_view qualname);
 /// None unless the node is an array, with a shape that could be true.
 std::optional<NumpyArray> numpy_array(const Node& node);
 
+/// One of NumPy's numbers, such as a float32, as an array with no dimensions.
+std::optional<NumpyArray> numpy_scalar(const Node& node);
+
 /// The code of a dtype without its byte order, such as "f8", or nothing if it is not a dtype.
 std::string_view numpy_code(const Node& dtype);
 

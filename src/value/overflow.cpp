@@ -1,5 +1,6 @@
 #include "value/overflow.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -31,7 +32,11 @@ std::uint64_t first_code(DType dtype, const Predicate& holds) {
   std::uint64_t low = 0;
   for (std::uint64_t high = sign_bit(dtype); low < high;) {
     const std::uint64_t middle = low + (high - low) / 2;
-    holds(value_of(dtype, middle)) ? high = middle : low = middle + 1;
+    if (holds(value_of(dtype, middle))) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
   }
   return low;
 }
@@ -80,13 +85,45 @@ bool has_code_in(std::span<const std::byte> bytes, CodeRange range) {
   return found != 0;
 }
 
+bool is_integer(DType dtype) {
+  return info(dtype).category == Category::Signed || info(dtype).category == Category::Unsigned;
+}
+
+/// The whole numbers from `low` up to, but without, `end`.
+struct Interval {
+  double low;
+  double end;
+};
+
+/// For an integer, or a float that is_castable().
+Interval interval_of(DType dtype) {
+  if (!is_integer(dtype)) {
+    const double end =
+        dtype == DType::Float64
+            ? HUGE_VAL
+            : value_of(DType::Float64, overflowing_codes(DType::Float64, dtype).begin);
+    return {1 - end, end};
+  }
+  const double count = std::ldexp(1, static_cast<int>(8 * info(dtype).size));
+  return info(dtype).category == Category::Signed ? Interval{-count / 2, count / 2}
+                                                  : Interval{0, count};
+}
+
+bool has_integer_outside(DType dtype, std::span<const std::byte> bytes, Interval interval) {
+  thread_local std::vector<double> values;
+  decode(dtype, bytes.first(bytes.size() - bytes.size() % info(dtype).size), values);
+  return std::ranges::any_of(
+      values, [&](double value) { return value < interval.low || value >= interval.end; });
+}
+
 class RangeCheckedStorage final : public DerivedStorage {
  public:
-  RangeCheckedStorage(const StoragePtr& base, DType from, DType to, std::string message)
+  RangeCheckedStorage(const StoragePtr& base, DType from, DType to, MismatchError error)
       : DerivedStorage(base, base->size()),
+        from_(from),
+        to_(to),
         element_size_(info(from).size),
-        overflowing_(overflowing_codes(from, to)),
-        message_(std::move(message)) {}
+        error_(std::move(error)) {}
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
     base().read(offset, out);
@@ -94,7 +131,7 @@ class RangeCheckedStorage final : public DerivedStorage {
     if (!overflows(out.subspan(std::min(partial, out.size())))) return;
     // Damage often looks like a huge value, and is the better explanation.
     base().verify_range(offset, out.size());
-    throw MismatchError(message_);
+    throw MismatchError(error_);
   }
 
   void verify_range(std::uint64_t offset, std::uint64_t count) const override {
@@ -103,33 +140,41 @@ class RangeCheckedStorage final : public DerivedStorage {
 
  private:
   bool overflows(std::span<const std::byte> bytes) const {
+    if (is_integer(from_)) return has_integer_outside(from_, bytes, interval_of(to_));
+    const CodeRange overflowing = overflowing_codes(from_, to_);
     switch (element_size_) {
-      case 1: return has_code_in<std::uint8_t>(bytes, overflowing_);
-      case 2: return has_code_in<std::uint16_t>(bytes, overflowing_);
-      case 4: return has_code_in<std::uint32_t>(bytes, overflowing_);
-      default: return has_code_in<std::uint64_t>(bytes, overflowing_);
+      case 1: return has_code_in<std::uint8_t>(bytes, overflowing);
+      case 2: return has_code_in<std::uint16_t>(bytes, overflowing);
+      case 4: return has_code_in<std::uint32_t>(bytes, overflowing);
+      default: return has_code_in<std::uint64_t>(bytes, overflowing);
     }
   }
 
+  DType from_;
+  DType to_;
   std::size_t element_size_;
-  CodeRange overflowing_;
-  std::string message_;
+  MismatchError error_;
 };
 
 }  // namespace
 
 bool can_overflow(DType from, DType to) {
+  if (is_integer(from) && (is_integer(to) || is_castable(to))) {
+    return interval_of(from).low < interval_of(to).low ||
+           interval_of(from).end > interval_of(to).end;
+  }
   if (from == to || to == DType::Float64 || !is_castable(from) || !is_castable(to)) return false;
   const CodeRange codes = overflowing_codes(from, to);
   return codes.begin < codes.end;
 }
 
 StoragePtr refuse_overflow(StoragePtr base, DType from, DType to, std::string_view subject,
-                           std::string_view remedy) {
+                           Remedy remedy) {
   if (!can_overflow(from, to)) return base;
   return std::make_shared<RangeCheckedStorage>(
       base, from, to,
-      fmt::format("{} has a value that is too large for {}. {}", subject, info(to).name, remedy));
+      MismatchError(fmt::format("{} has a value that is too large for {}", subject, info(to).name),
+                    std::move(remedy)));
 }
 
 }  // namespace tensorkeep

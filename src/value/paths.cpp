@@ -8,7 +8,7 @@
 
 #include "base/depth_guard.hpp"
 #include "base/scratch.hpp"
-#include "base/text.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/budget.hpp"
 #include "value/walk.hpp"
 

@@ -90,6 +90,11 @@ bool Tensor::is_dense() const {
   return true;
 }
 
+bool is_plain(const Tensor& tensor) {
+  return tensor.layout == Layout::Strided && tensor.storage &&
+         info(tensor.dtype).category != Category::Quantized;
+}
+
 Shape contiguous_strides(const Shape& shape) {
   Shape strides(shape.size());
   std::int64_t span = 1;

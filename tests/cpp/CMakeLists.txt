@@ -29,5 +29,5 @@ target_link_libraries(tensorkeep_tests PRIVATE tensorkeep::tensorkeep tensorkeep
 
 enable_testing()
 add_test(NAME core COMMAND tensorkeep_tests --gtest_brief=1)
-add_test(NAME core_portable_io COMMAND tensorkeep_tests --gtest_brief=1 --gtest_filter=OnDisk.*:Crash.*)
+add_test(NAME core_portable_io COMMAND tensorkeep_tests --gtest_brief=1 --gtest_filter=OnDisk.*:Crash.*:Mounts.*)
 set_tests_properties(core_portable_io PROPERTIES ENVIRONMENT TENSORKEEP_PORTABLE_IO=1)

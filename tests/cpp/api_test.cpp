@@ -1,3 +1,4 @@
+#include <fstream>
 #include <numeric>
 #include <thread>
 
@@ -32,6 +33,14 @@ class Api : public InFolder {
  private:
   std::vector<float> values_;
 };
+
+std::uint64_t bytes_read_from_files() {
+  std::string label;
+  std::uint64_t count = 0;
+  std::ifstream("/proc/self/io") >> label >> count;
+  EXPECT_EQ(label, "rchar:");
+  return count;
+}
 
 TEST_F(Api, RowsComeFromEveryKindOfFile) {
   save(matrices(), folder() / "a.pt");
@@ -75,6 +84,27 @@ TEST_F(Api, MisuseIsAnError) {
   EXPECT_THROW(save(Graph(), folder() / "a.pt"), std::invalid_argument);
   graph.root()->as<Dict>()->find("w")->as<Tensor>()->offset = 1;
   EXPECT_THROW(save(graph, folder() / "a.pt"), CorruptError);
+}
+
+TEST(Names, AUrlNeedsADriver) {
+  try {
+    resolve("s3://me:secret@bucket/model.pt");
+    FAIL();
+  } catch (const std::filesystem::filesystem_error& error) {
+    EXPECT_EQ(error.code(), std::errc::protocol_not_supported);
+    EXPECT_EQ(error.path1(), "s3://bucket/model.pt");
+  }
+}
+
+TEST(Memory, HoldsAFileThatCanBeCheckedAndCompared) {
+  const Graph graph = dict_of({byte_tensor(own(std::string(999, 'x')))});
+  std::string bytes;
+  save(graph, memory_sink(bytes), Format::Safetensors);
+  const File copy = open(storage_source(own(bytes)));
+  EXPECT_TRUE(diff(*graph.root(), copy.root()).empty());
+  EXPECT_EQ(digest(*graph.root()), digest(copy.root()));
+  bytes.back() ^= 1;
+  EXPECT_EQ(find_damage(open(storage_source(own(bytes)))).size(), 1);
 }
 
 }  // namespace

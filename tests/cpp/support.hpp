@@ -11,6 +11,8 @@
 
 #include "formats/registry.hpp"
 #include "io/mover.hpp"
+#include "io/posix/files.hpp"
+#include "tensorkeep/inspect.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep::testing {

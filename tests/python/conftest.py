@@ -1,5 +1,6 @@
 import os
 import shutil
+import uuid
 
 import pytest
 
@@ -30,3 +31,15 @@ def s3(tmp_path_factory):
     with s3_server(folder) as server:
         yield server
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def url(s3):
+    import fsspec
+    import s3fs
+
+    # Importing flyte puts its own driver in the place of s3fs.
+    before = fsspec.get_filesystem_class("s3")
+    fsspec.register_implementation("s3", s3fs.S3FileSystem, clobber=True)
+    yield f"s3://bucket/{uuid.uuid4().hex}/value"
+    fsspec.register_implementation("s3", before, clobber=True)

@@ -39,6 +39,9 @@ QUANTIZED = {
     "nf4 packed into floats": {"fc.weight": codes(torch.float32), "fc.weight.absmax": scale()},
     "int8": {"fc.weight": codes(torch.int8), "fc.SCB": scale()},
     "gptq": {"fc.qweight": codes(torch.int32), "fc.scales": scale()},
+    "mlx": {"fc.weight": codes(torch.uint32), "fc.scales": scale(), "fc.biases": scale()},
+    "marlin": {"fc.B": codes(torch.int32), "fc.s": scale()},
+    "quanto": {"fc.weight._data._data": codes(torch.uint8), "fc.weight._shift": scale()},
     "hqq": {"fc.W_q": codes(torch.uint8), "fc.scale": scale(), "fc.zero": scale()},
 }
 
@@ -64,6 +67,7 @@ def test_a_key_does_not_hide_the_scales(path, tmp_path):
     [
         {"fc.weight": codes(FP8), "fc.bias": scale()},
         {"norm.scale": scale(), "logit_scale": scale(), "quant_conv.weight": scale()},
+        {"attn.qkv.weight": codes(FP8), "attn.query_norm.scale": scale()},
         {"logit_scale": scale(), "mask": codes(torch.uint8)},
     ],
 )
@@ -152,6 +156,24 @@ class TestFillingAModule:
         assert target.weight.all()
         fill(target, state, tmp_path)
         assert not target.weight.any()
+
+    def test_a_hook_does_not_hide_it(self, fill, tmp_path):
+        target = nn.Linear(1, 1, bias=False).half()
+        target.register_load_state_dict_pre_hook(lambda *args: None)
+        with pytest.raises(tk.MismatchError, match="too large for float16"):
+            fill(target, {"weight": torch.tensor([[1e5]])}, tmp_path)
+
+    @pytest.mark.parametrize(
+        "dtype, fits, overflows",
+        [(torch.int32, -(2**31), 2**31), (torch.uint8, 255, -1), (torch.float16, 65504, 65520)],
+    )
+    def test_an_integer_that_is_too_large(self, fill, dtype, fits, overflows, tmp_path):
+        target = nn.Module()
+        target.register_buffer("count", torch.zeros(1, dtype=dtype))
+        with pytest.raises(tk.MismatchError, match="too large"):
+            fill(target, {"count": torch.tensor([overflows])}, tmp_path)
+        fill(target, {"count": torch.tensor([fits])}, tmp_path)
+        assert target.count.item() == fits
 
     @pytest.mark.parametrize("by_memory", [False, True])
     def test_two_values_for_one_tied_parameter(self, fill, by_memory, tmp_path):

@@ -215,7 +215,7 @@ def test_a_cast_leaves_counters_and_scales(path, other):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--strip-prefix x.", "none of its keys"),
+        ("--strip-prefix x.", "none of its top-level keys"),
         ("--strip-prefix a.", "two of its keys"),
         ("--key absent", "nothing under"),
         ("--dtype int8", "must be one of"),

@@ -33,7 +33,8 @@ from support import (
     run_python,
 )
 from tensorkeep import _core, dcp
-from tensorkeep._graph import _reduce
+from tensorkeep._graph._reduce import capture
+from tensorkeep._io import _files
 from tensorkeep._torch._borrow import map_tensors
 
 pytestmark = pytest.mark.filterwarnings(
@@ -241,15 +242,13 @@ def test_damage_names_the_tensor_and_the_shard(writer, folder):
 
 def write_grid(folder, tensor, cuts):
     """What ranks would write if they held the cells of a grid, with one shard for each."""
-    chunks = []
+    address, chunks = _files.resolve(folder), []
     for rank, cell in enumerate(itertools.product(*(itertools.pairwise(edges) for edges in cuts))):
         offsets, part = [low for low, _ in cell], tensor[tuple(slice(*side) for side in cell)]
-        shard = _core.write_shard(
-            bytes(folder), rank, [("t", offsets)], _core.capture([part], _reduce)
-        )
-        chunks.append((shard, offsets, part.shape))
+        shard = _core.write_shard(address, rank, [_core.PiecePlace("t", offsets)], capture([part]))
+        chunks.append(_core.Chunk(shard, offsets, part.shape))
     dtype = str(tensor.dtype).removeprefix("torch.")
-    _core.commit_shards(bytes(folder), [("t", (), dtype, tensor.shape, chunks)], [])
+    _core.commit_shards(address, [_core.Item("t", (), dtype, tensor.shape, chunks)], [])
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from support import MIB, peak_growth, run_python
+from support import MIB, peak_growth, run_python, unavailable
 
 VIEWS = {
     "contiguous": lambda base: base,
@@ -28,21 +28,31 @@ def test_extra_memory(view, name, tmp_path):
 
 
 COUNT_THREADS = """
-    import os, sys, threading, torch, tensorkeep as tk
+    import os, sys, threading, time, torch, tensorkeep as tk
     from tensorkeep._torch import _devices, _staging
 
     os.sched_setaffinity(0, map(int, sys.argv[2:]))
     tk.save(torch.zeros(6 << 20), sys.argv[1])
     seen, upload = set(), _staging.Ring.upload
+
+    def slowly(*args):
+        # So that one thread cannot do it all before another starts.
+        seen.add(threading.get_ident())
+        time.sleep(0.2)
+        upload(*args)
+
     _devices.is_host = lambda device: False
-    _staging.Ring.upload = lambda *args: (seen.add(threading.get_ident()), upload(*args))
+    _staging.Ring.upload = slowly
     tk.load(sys.argv[1])
     print(len(seen))
 """
 
 
 def test_threads_follow_the_cpus_and_the_cap(path):
-    cpus = sorted(os.sched_getaffinity(0))
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    if len(cpus) < 2:
+        unavailable("needs two CPUs")
+    assert run_python(COUNT_THREADS, path, *cpus) == "2"
     assert run_python(COUNT_THREADS, path, cpus[0]) == "1"
     assert run_python(COUNT_THREADS, path, *cpus, TENSORKEEP_THREADS="1") == "1"
 
@@ -64,9 +74,5 @@ def test_forked_workers_save_and_load(path):
     tk.save(torch.arange(5 * MIB), path)
     tk.load(path)
     options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
-    assert [item.item() for item in torch.utils.data.DataLoader(Files(path), **options)] == [
-        0,
-        1,
-        2,
-        3,
-    ]
+    loader = torch.utils.data.DataLoader(Files(path), **options)
+    assert [item.item() for item in loader] == [0, 1, 2, 3]

@@ -334,3 +334,16 @@ class TestScale:
             print(os.waitstatus_to_exitcode(os.wait()[1]))
         """
         assert run_python(script, path) == "7"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_sparse_tensor_that_would_not_load_is_not_saved():
+    coo = torch.sparse_coo_tensor([[5]], [1.0], (2,), check_invariants=False)
+    csr = torch.sparse_csr_tensor([0, 1], [5], [1.0], (1, 2), check_invariants=False)
+    for tensor in (coo, csr):
+        with pytest.raises(tk.UnsavableError, match="cannot save"):
+            saved({"v": tensor})
+
+
+def test_a_memory_format_is_saved_under_torch_s_name():
+    assert tk.load(io.BytesIO(saved(torch.channels_last))) is torch.channels_last

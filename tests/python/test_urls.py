@@ -1,16 +1,14 @@
-"""fsspec URLs, against a real S3 server and real web servers."""
+"""fsspec URLs, against a real S3 server."""
 
-import contextlib
 import functools
-import http.server
 import itertools
 import json
 import os
 import pty
+import re
 import subprocess
 import tarfile
 import threading
-import traceback
 import uuid
 
 import fsspec
@@ -24,18 +22,10 @@ import tensorkeep as tk
 import zoo
 from proxy import Proxy
 from support import MIB, child_environment, command_output, python_command, run_python, saved
-from tensorkeep._io import _remote, _s3
+from tensorkeep import _core
+from tensorkeep._io import _s3, _transfers
 
 SUFFIXES = pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
-
-
-@pytest.fixture
-def url(s3):
-    # Importing flyte puts its own driver in the place of s3fs.
-    before = fsspec.get_filesystem_class("s3")
-    fsspec.register_implementation("s3", s3fs.S3FileSystem, clobber=True)
-    yield f"s3://bucket/{uuid.uuid4().hex}/value"
-    fsspec.register_implementation("s3", before, clobber=True)
 
 
 @pytest.fixture
@@ -193,14 +183,15 @@ def test_a_failed_upload_is_aborted_and_leaves_the_old_object(s3, url, proxy, mo
 def test_an_interrupted_upload_leaves_the_old_object(s3, url, scheme, monkeypatch):
     url, options = url.replace("s3", scheme, 1), s3.options if scheme == "s3" else {}
     tk.save("old", url, storage_options=options)
-    writes = itertools.count()
+    writes, write = itertools.count(), _transfers.Upload.write
 
-    def interrupt(self, size):
+    def interrupt(self, data):
         if next(writes) == 4:
             raise KeyboardInterrupt
+        write(self, data)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("tensorkeep._io._progress.Progress.advance", interrupt)
+        patch.setattr(_transfers.Upload, "write", interrupt)
         tk.save(weights(), url, storage_options=options)
     assert tk.load(url, storage_options=options) == "old" and not unfinished_uploads(s3)
     fs = s3.fs if scheme == "s3" else fsspec.filesystem(scheme)
@@ -240,55 +231,40 @@ def test_what_is_missing_is_named(s3, url):
         _s3.part_size(1 << 50)
 
 
+def test_every_request_says_that_the_requester_pays(url, proxy):
+    requests = []
+
+    def note(direction, data):
+        if direction == "up" and re.match(rb"[A-Z]+ /bucket", data):
+            requests.append(data.partition(b"\r\n\r\n")[0].lower())
+        return False
+
+    proxy.cut, options = note, proxy.options | {"requester_pays": True}
+    for value in ("small", weights()):
+        tk.save(value, url, storage_options=options)
+        tk.load(url, storage_options=options)
+    assert len(requests) > 8
+    assert [request for request in requests if b"x-amz-request-payer" not in request] == []
+
+
+def test_a_thread_that_outlives_the_main_one_saves(s3, url):
+    script = """
+        import json, sys, threading, torch, s3fs, tensorkeep as tk
+
+        def save():
+            threading.main_thread().join()
+            tk.save(torch.ones(5 << 20), sys.argv[1], storage_options=json.loads(sys.argv[2]))
+
+        threading.Thread(target=save).start()
+    """
+    by_name = s3.options | {"endpoint_url": s3.endpoint.replace("127.0.0.1", "localhost")}
+    run_python(script, url, json.dumps(by_name))
+    assert tk.load(url, storage_options=s3.options).sum() == 5 << 20
+
+
 def test_a_file_url_is_a_path(path):
     tk.save([1], path.as_uri())
     assert torch.load(path) == tk.load(path.as_uri()) == [1]
-
-
-class Plain(http.server.SimpleHTTPRequestHandler):
-    def log_message(self, *args):
-        pass
-
-
-class Ranged(Plain):
-    def do_GET(self):
-        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        with open(self.translate_path(self.path), "rb") as file:
-            file.seek(first)
-            data = file.read(last + 1 - first)
-        self.send_response(206)
-        self.send_header("Content-Range", f"bytes {first}-{first + len(data) - 1}/*")
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data)
-
-
-@contextlib.contextmanager
-def web_server(handler, folder):
-    serve = functools.partial(handler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), serve) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-
-
-@pytest.mark.parametrize("handler", [Plain, Ranged])
-def test_web_servers_with_and_without_ranges(handler, path):
-    tk.save(weights(), path)
-    with web_server(handler, path.parent) as host:
-        zoo.assert_same(weights(), tk.load(f"http://{host}/{path.name}?download=1"))
-
-
-@pytest.mark.parametrize("name", ["missing.pt", "value.pt"])
-def test_errors_do_not_show_a_urls_secrets(path, name):
-    path.write_text("<html>")
-    secret = uuid.uuid4().hex
-    with web_server(Plain, path.parent) as host, pytest.raises((OSError, tk.Error)) as caught:
-        tk.load(f"http://me:{secret}@{host}/{name}?token={secret}")
-    assert f"{host}/{name}" in str(caught.value)
-    assert secret not in "".join(traceback.format_exception(caught.value))
 
 
 def test_progress_shows_on_a_terminal_alone(s3, url, proxy):
@@ -312,30 +288,7 @@ def test_progress_shows_on_a_terminal_alone(s3, url, proxy):
     "url", ["ftp://me@corp:pa@ss@host/a", "ftp://host/a?key=x y@z", "ftp://u:p?w@host/a"]
 )
 def test_a_name_has_no_secrets(url):
-    assert _remote.without_secrets(url) == "ftp://host/a"
-
-
-def test_an_outage_is_outlasted_or_reported_as_such(path):
-    tk.save(weights(), path)
-
-    class Flaky(Ranged):
-        failures = 0
-
-        def handle_one_request(self):
-            Flaky.failures -= 1
-            super().handle_one_request()
-
-        def parse_request(self):
-            return super().parse_request() and (Flaky.failures < 0 or self.send_error(503))
-
-    with web_server(Flaky, path.parent) as host:
-        with tk.open(f"http://{host}/{path.name}") as file:
-            Flaky.failures = 5
-            assert torch.equal(file["w1"], weights()["w1"])
-        Flaky.failures = 1000
-        with pytest.raises(OSError, match="503") as caught:
-            tk.load(f"http://{host}/{path.name}")
-        assert not isinstance(caught.value, FileNotFoundError)
+    assert _core.without_secrets(url) == "ftp://host/a"
 
 
 def test_a_driver_that_is_not_thread_safe(tmp_path):

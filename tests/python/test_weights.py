@@ -61,6 +61,8 @@ ORDINARY = {
         "best_prec1": torch.tensor(0.9),
         "train_losses": [torch.tensor(1.0), torch.tensor(0.5)],
         "history": {"val_acc": np.ones(7)},
+        "mAP": torch.tensor(0.4),
+        "learning_rate": torch.tensor(0.1),
     },
     "objects": lambda m, o: {
         "model": m,
@@ -98,6 +100,7 @@ ORDINARY = {
     "random states": lambda m, o: {"net": m.state_dict(), "misc": random_states()},
     "a part beside the whole": lambda m, o: {"classifier": m[2], "state_dict": m.state_dict()},
     "deep": lambda m, o: {"a": {"b": [{"c": {"d": {"e": m.state_dict()}}}]}},
+    "merged with the optimizer": lambda m, o: {**o.state_dict(), "model": m.state_dict()},
     "a learner": lambda m, o: Agent(model=m, opt=o),
     "a counter among the weights": lambda m, o: {**m.state_dict(), "epoch": 3},
 }
@@ -130,6 +133,10 @@ def with_attribute(value, **attributes):
         ({"args": types.SimpleNamespace(table=torch.ones(2, 2))}, "args.table"),
         ({"optimized_model": net().state_dict()}, "optimized_model"),
         ({"optimizer": net().state_dict()}, "optimizer"),
+        ({"opt": dict(net().state_dict())}, "opt"),
+        ({"noise_scheduler": dict(net().state_dict())}, "noise_scheduler"),
+        ({"loss": {"log_vars": torch.ones(3)}}, "loss"),
+        ({"run": {"state": {}, "param_groups": [], "ema": net().state_dict()}}, "run.ema"),
     ],
 )
 def test_nothing_is_passed_over(beside, key):
@@ -151,6 +158,13 @@ def test_a_key_joins_what_is_under_it():
         "encoder.bias",
         "head.weight",
     ]
+
+
+def test_numpy_entries_with_the_names_of_other_things():
+    params = {"dense": {"kernel": np.ones((2, 2))}, "score": np.ones(2)}
+    assert set(weights_of({"params": params}, key="params")) == {"dense.kernel", "score"}
+    weights = weights_of({"w": np.ones(2), "logit_scale": np.float32(2), "epoch": np.int64(1)})
+    assert list(weights) == ["w", "logit_scale"] and weights["logit_scale"].item() == 2
 
 
 def test_weights_that_a_state_dict_would_miss():
@@ -211,6 +225,9 @@ def test_arrays_become_tensors(tmp_path):
     source, out = tmp_path / "zoo.pkl", tmp_path / "out.safetensors"
     source.write_bytes(pickle.dumps({"model": {"fc.weight": grid}, "author": "x"}, protocol=5))
     assert "--weights" in run_command("convert", source, out).stderr and not out.exists()
+    assert (
+        "--weights" in run_command("convert", source, tmp_path / "o.pt", "--dtype", "fp16").stderr
+    )
     assert run_command("convert", source, out, "--weights").returncode == 0
     assert torch.equal(tk.load(out)["fc.weight"], expected["c"])
 

@@ -68,6 +68,16 @@ def test_an_empty_index_is_not_a_model(sharded):
         tk.load(sharded)
 
 
+def test_an_index_that_has_lost_a_shard(sharded):
+    file = sharded / "model.safetensors.index.json"
+    index = json.loads(file.read_text())
+    index["weight_map"] = {k: v for k, v in index["weight_map"].items() if "00003-of" not in v}
+    file.write_text(json.dumps(index))
+    with pytest.raises(tk.CorruptError, match="'w6', which none of its shards has"):
+        tk.load(sharded)
+    assert statuses(sharded)[file.name] == "damaged"
+
+
 @pytest.fixture
 def run(tmp_path, sharded):
     folder = tmp_path / "run"
@@ -119,6 +129,22 @@ class TestFolders:
         assert status_of(run) == 2
         found = statuses(run)
         assert (found["stock.safetensors"], found["tokens.bin"]) == ("no checksums", "not checked")
+
+    def test_a_pickle_of_another_kind_is_not_damage(self, run):
+        # As joblib writes an array: raw bytes in the middle of the pickle.
+        (run / "scaler.pkl").write_bytes(pickle.dumps([1])[:-1] + bytes(24) + b".")
+        assert statuses(run)["scaler.pkl"] == "not checked"
+
+    def test_files_beside_a_store_s_own(self, run):
+        (run / "store" / "best.pt").write_bytes(saved({"w": torch.ones(9)})[:700])
+        (run / "epoch_2.tar").touch()
+        found = statuses(run)
+        assert found["store"] == "intact"
+        assert found["store/best.pt"] == found["epoch_2.tar"] == "damaged"
+
+    def test_a_store_without_its_marker_is_damage(self, run):
+        (run / "store" / "tensorkeep-store").unlink()
+        assert statuses(run)["store"] == "damaged"
 
     def test_a_link_to_nothing_is_damage(self, run):
         (run / "model.safetensors").symlink_to("missing")

@@ -17,11 +17,12 @@ from torch.futures import Future
 from tensorkeep import _core
 from tensorkeep._dcp._writer import CheckpointId, InFolder, finished
 from tensorkeep._errors import CorruptError, MismatchError, about
-from tensorkeep._graph._build import materialize
-from tensorkeep._graph._weights import Ties, dtype_name, require_data_or_own
+from tensorkeep._graph._weights import dense_read, require_data_or_own
 from tensorkeep._io import _files, _urls
+from tensorkeep._loading import materialize
 from tensorkeep._torch import _devices
-from tensorkeep._torch._buffers import dtype_named
+from tensorkeep._torch._buffers import dtype_name, dtype_named
+from tensorkeep._torch._targets import Ties
 from tensorkeep._trust._policy import Policy
 
 _MOST_OPEN_SHARDS = 64
@@ -73,25 +74,15 @@ class StorageReader(InFolder, dcp.StorageReader):
     def read_metadata(self) -> dcp.Metadata:
         with about(self._name()):
             self._checkpoint = _core.ShardedCheckpoint(self._folder(), bool(self._verify))
-            entries: dict[str, Any] = {}
-            paths = {}
-            self._places: dict[tuple[str, tuple[int, ...]], tuple[str, int, int]] = {}
-            for number, (key, path, dtype, shape, chunks) in enumerate(self._checkpoint.items()):
-                paths[key] = tuple(path)
-                for index, (shard, offsets, _) in enumerate(chunks):
-                    self._places[key, tuple(offsets)] = shard, number, index
-                if dtype is None:
-                    entries[key] = described.BytesStorageMetadata()
-                else:
-                    entries[key] = described.TensorStorageMetadata(
-                        described.TensorProperties(dtype_named(dtype)),
-                        torch.Size(shape),
-                        [
-                            described.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
-                            for _, offsets, sizes in chunks
-                        ],
-                    )
-        return dcp.Metadata(entries, planner_data=paths)
+        items = self._checkpoint.items()
+        self._places = {
+            (item.key, tuple(chunk.offsets)): _ChunkPlace(chunk.shard, item_index, chunk_index)
+            for item_index, item in enumerate(items)
+            for chunk_index, chunk in enumerate(item.chunks)
+        }
+        with about(self._name()):
+            entries = {item.key: _describe(item) for item in items}
+        return dcp.Metadata(entries, planner_data={item.key: tuple(item.path) for item in items})
 
     def set_up_storage_reader(
         self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -104,64 +95,91 @@ class StorageReader(InFolder, dcp.StorageReader):
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
         if len({plan.storage_data for plan in plans}) > 1:
             raise CorruptError(
-                f"{self._name()}: the ranks see different checkpoints. Load it again"
+                "the ranks see different checkpoints", file=self._name(), remedy="Load it again"
             )
         return plans
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         by_shard: dict[str, list[dcp.ReadItem]] = {}
         for item in sorted(plan.items, key=lambda item: item.storage_index.fqn):
-            by_shard.setdefault(self._place(item)[0], []).append(item)
+            by_shard.setdefault(self._place(item).shard, []).append(item)
         groups = list(by_shard.values())
         with about(self._name()):
             for start in range(0, len(groups), _MOST_OPEN_SHARDS):
                 self._read([*itertools.chain(*groups[start : start + _MOST_OPEN_SHARDS])], planner)
         return finished(None)
 
-    def _place(self, item: dcp.ReadItem) -> tuple[str, int, int]:
+    def _place(self, item: dcp.ReadItem) -> _ChunkPlace:
         key = item.storage_index.fqn
         try:
             return self._places[key, tuple(item.storage_index.offset or ())]
         except KeyError:
-            raise MismatchError(f"{self._name()} has no such part of {key!r}") from None
+            raise MismatchError(f"it has no such part of {key!r}") from None
+
+    def _box(self, item: dcp.ReadItem) -> _core.Box:
+        place = self._place(item)
+        return _core.Box(place.item, place.chunk, item.storage_offsets, item.lengths)
 
     def _read(self, items: list[dcp.ReadItem], planner: dcp.LoadPlanner) -> None:
-        root = self._checkpoint.open(
-            [(*self._place(item)[1:], item.storage_offsets, item.lengths) for item in items]
-        )
+        root = self._checkpoint.open([self._box(item) for item in items])
         # Another planner may lend the same buffer for each tensor in turn.
         can_batch = _is_default(planner, "resolve_tensor", "transform_tensor", "commit_tensor")
         batch: list[_Copy] = []
         for item, (_, node) in zip(items, root.pairs, strict=True):
-            info = node.tensor
-            if info is None:
-                if _is_default(planner, "load_bytes"):
-                    _load_value(planner, item, io.BytesIO(node.scalar), self._trusted, None)
-                else:
-                    planner.load_bytes(item, io.BytesIO(node.scalar))
+            if node.tensor is None:
+                self._read_value(item, io.BytesIO(node.scalar), planner)
                 continue
             target = planner.resolve_tensor(item).detach()
-            is_plain = info.layout == "strided" and info.has_storage and info.dtype[0] != "q"
             if target.shape != item.lengths or target.is_meta:
                 raise MismatchError(f"{node.place()} has no memory of its shape to go to")
             copy = _Copy(item.storage_index.fqn, node, target)
-            if not is_plain:
-                whole = _build(_core.alone(node), self._trusted, target, "cpu")
-                for dim, box in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
-                    whole = whole if box[1] == whole.size(dim) else whole.narrow(dim, *box)
-                target.copy_(whole.detach())
-            elif not _devices.is_fillable(target):
-                staged = torch.empty(target.shape, dtype=dtype_named(info.dtype), device="cpu")
-                _check([copy])
-                _fill([copy._replace(target=staged)])
-                target.copy_(staged)
-            elif can_batch:
+            if can_batch and node.tensor.is_plain and _devices.is_fillable(target):
                 batch.append(copy)
-                continue
             else:
-                _fill(_check([copy]))
-            planner.commit_tensor(item, target)
+                self._read_tensor(item, copy)
+                planner.commit_tensor(item, target)
         _fill(_check(batch))
+
+    def _read_value(self, item: dcp.ReadItem, data: io.BytesIO, planner: dcp.LoadPlanner) -> None:
+        if _is_default(planner, "load_bytes"):
+            _load_value(planner, item, data, self._trusted, None)
+        else:
+            planner.load_bytes(item, data)
+
+    def _read_tensor(self, item: dcp.ReadItem, copy: _Copy) -> None:
+        info, target = copy.saved.tensor, copy.target
+        if info is None or not info.is_plain:
+            whole = _build(_core.copy_as_root(copy.saved), self._trusted, target, "cpu")
+            for dim, (offset, length) in enumerate(
+                zip(item.storage_offsets, item.lengths, strict=True)
+            ):
+                whole = whole if length == whole.size(dim) else whole.narrow(dim, offset, length)
+            target.copy_(whole.detach())
+            return
+        _check([copy])
+        if _devices.is_fillable(target):
+            _fill([copy])
+        else:
+            staged = torch.empty(copy.target.shape, dtype=dtype_named(info.dtype), device="cpu")
+            _fill([copy._replace(target=staged)])
+            copy.target.copy_(staged)
+
+
+class _ChunkPlace(NamedTuple):
+    shard: str
+    item: int
+    chunk: int
+
+
+def _describe(item: _core.Item) -> described.STORAGE_TYPES:
+    if item.dtype is None:
+        return described.BytesStorageMetadata()
+    chunks = [
+        described.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
+        for chunk in item.chunks
+    ]
+    properties = described.TensorProperties(dtype_named(item.dtype))
+    return described.TensorStorageMetadata(properties, torch.Size(item.shape), chunks)
 
 
 class _Copy(NamedTuple):
@@ -176,7 +194,7 @@ def _check(copies: list[_Copy]) -> Iterable[_Copy]:
     numbered = [(ties.number(copy.target), copy) for copy in copies]
     _core.check_assignments(
         [
-            (key, saved, dtype_name(target.dtype), tie, False)
+            _core.Assignment(key, saved, dtype_name(target.dtype), tie)
             for tie, (key, saved, target) in numbered
         ]
     )
@@ -200,13 +218,11 @@ def _build(root: _core.Node, trusted: list[object], own: object, map_location: s
 
 
 def _fill(copies: Iterable[_Copy]) -> None:
-    transfers = []
-    for _, node, target in copies:
-        assert node.tensor is not None
+    requests = []
+    for _, saved, target in copies:
         torch.autograd.graph.increment_version(target)
-        destination = _devices.destination(target, dtype_named(node.tensor.dtype))
-        transfers.append((node, target.stride(), destination))
-    _core.read_into(transfers)
+        requests.append(dense_read(saved, target))
+    _core.read_into(requests)
 
 
 def _is_default(planner: dcp.LoadPlanner, *methods: str) -> bool:
@@ -219,12 +235,12 @@ def _load_value(
 ) -> None:
     key = item.dest_index.fqn
     data.name = repr(key)
-    with _files.parsed(data, True) as (root, _):
+    with _files.parsed(data, True) as file:
         if planner.flatten_state_dict and len(planner.mappings[key]) == 1:
             # It is no part of an object's state, and goes to the caller alone.
-            value = materialize(root, Policy(trusted), None)
+            value = materialize(file.root, Policy(trusted))
         else:
-            value = _build(root, trusted, own, None)
+            value = _build(file.root, trusted, own, None)
     if planner.flatten_state_dict:
         set_element(planner.original_state_dict, planner.mappings[key], value)
     else:

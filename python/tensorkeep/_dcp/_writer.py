@@ -15,8 +15,9 @@ from torch.futures import Future
 
 from tensorkeep import _core
 from tensorkeep._errors import UnsavableError, about
-from tensorkeep._graph import _reduce
+from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _files, _urls
+from tensorkeep._torch._buffers import dtype_name
 
 T = TypeVar("T")
 CheckpointId = str | os.PathLike[Any] | None
@@ -38,11 +39,10 @@ class InFolder:
     def _name(self) -> str:
         return _files.name_of(self._path or "")
 
-    def _folder(self) -> bytes | _urls.Folder:
+    def _folder(self) -> _core.Address:
         if not self._path:
             raise ValueError("name the checkpoint's folder with checkpoint_id")
-        place = _files.locate(self._path, self._options)
-        return place if isinstance(place, bytes) else _urls.Folder(place)
+        return _files.resolve(self._path, self._options)
 
 
 class StorageWriter(InFolder, dcp.StorageWriter):
@@ -78,15 +78,15 @@ class StorageWriter(InFolder, dcp.StorageWriter):
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         with about(self._name()):
             values = [_savable(item, planner.resolve_data(item)) for item in plan.items]
-            places = [(item.index.fqn, _offsets(item)) for item in plan.items]
-            shard = _core.write_shard(self._folder(), rank, places, _core.capture(values, _reduce))
+            places = [_core.PiecePlace(item.index.fqn, _offsets(item)) for item in plan.items]
+            shard = _core.write_shard(self._folder(), rank, places, capture(values))
         results = []
         for item, value in zip(plan.items, values, strict=True):
             if isinstance(value, bytes):
                 results.append(WriteResult(item.index, len(value), (shard, None)))
             else:
                 # A planner may cast a tensor without saying so in its plan.
-                dtype = str(value.dtype).removeprefix("torch.")
+                dtype = dtype_name(value.dtype)
                 results.append(
                     WriteResult(item.index, value.numel() * value.itemsize, (shard, dtype))
                 )
@@ -99,18 +99,23 @@ class StorageWriter(InFolder, dcp.StorageWriter):
             key, (shard, dtype) = result.index.fqn, result.storage_data
             shards[key, tuple(result.index.offset or ())] = shard
             if dtypes.setdefault(key, dtype) != dtype:
-                raise UnsavableError(f"{self._name()}: the ranks differ on the dtype of {key!r}")
+                raise UnsavableError(f"the ranks differ on the dtype of {key!r}", file=self._name())
         paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
         entries = metadata.state_dict_metadata
-        items: list[Any] = []
+        items = []
         # The paths are in the state dict's order, and the entries in that of the ranks.
         for key in filter(entries.__contains__, dict.fromkeys([*paths, *entries])):
             entry, path = entries[key], paths[key] if isinstance(paths.get(key), tuple) else ()
             if isinstance(entry, described.TensorStorageMetadata):
-                chunks = [(shards[key, tuple(c.offsets)], c.offsets, c.sizes) for c in entry.chunks]
-                items.append((key, path, dtypes[key], entry.size, chunks))
+                chunks = [
+                    _core.Chunk(shards[key, tuple(c.offsets)], c.offsets, c.sizes)
+                    for c in entry.chunks
+                ]
+                items.append(_core.Item(key, path, dtypes[key], entry.size, chunks))
             else:
-                items.append((key, path, None, (), [(shards[key, ()], (), ())]))
+                items.append(
+                    _core.Item(key, path, None, (), [_core.Chunk(shards[key, ()], (), ())])
+                )
         with about(self._name()):
             _core.commit_shards(self._folder(), items, self._old_shards)
 

@@ -5,18 +5,21 @@ from __future__ import annotations
 import abc
 import contextlib
 import logging
-import shutil
+import os
 import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from tensorkeep import _api
+from tensorkeep import _core
 from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._errors import Error, MismatchError
 from tensorkeep._flyte import _types
 from tensorkeep._flyte._types import Options
+from tensorkeep._graph._reduce import capture
+from tensorkeep._io import _files
+from tensorkeep._io._urls import address_on
 
 _log = logging.getLogger("tensorkeep")
 
@@ -26,17 +29,15 @@ class Host(abc.ABC):
 
     @abc.abstractmethod
     def raw_prefix(self) -> str | None:
-        """Where blobs go, or None if `upload` chooses."""
+        """Where blobs go, or None if that is for the engine's control plane to say."""
 
     @abc.abstractmethod
-    def upload(self, local: Path, uri: str | None) -> str:
-        """Returns where the file went."""
+    def upload(self, local: Path) -> str:
+        """Send an input of a remote run through the control plane, and return where it went."""
 
     @abc.abstractmethod
-    def download(self, uri: str, local: Path) -> None: ...
-
-    @abc.abstractmethod
-    def exists(self, uri: str) -> bool: ...
+    def file_system(self, uri: str, anonymous: bool) -> Any:
+        """The engine's fsspec file system for a URL, with its endpoint and credentials."""
 
     @abc.abstractmethod
     def checkpoint_uris(self) -> tuple[str, str | None]:
@@ -46,64 +47,66 @@ class Host(abc.ABC):
         """Store `value` as a new blob, and return its URI."""
         _types.check(value, annotation)
         prefix = self.raw_prefix()
+        if prefix is None:
+            with tempfile.TemporaryDirectory(prefix="tensorkeep-") as folder:
+                local = Path(folder, f"{uuid.uuid4().hex}.pt")
+                self._store(value, str(local))
+                return self.upload(local)
         # The engines name blobs with `random`, so a task that seeds it, or restores a checkpoint,
         # would get the same name twice and overwrite an earlier output.
-        uri = prefix and f"{prefix.rstrip('/')}/{uuid.uuid4().hex}.pt"
-        return self._store(_types.savable(value), uri)
+        uri = f"{prefix.rstrip('/')}/{uuid.uuid4().hex}.pt"
+        self._store(value, uri)
+        return uri
 
     def get(self, uri: str, annotation: Any) -> Any:
-        with self._fetched(uri) as path:
-            return _types.load(path, annotation)
+        try:
+            return self._load(self._resolve(uri), annotation)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or not _files.is_url(uri):
+                raise
+            # As the engines do, for a public bucket that the task's credentials do not reach.
+            with contextlib.suppress(OSError):
+                return self._load(self._resolve(uri, anonymous=True), annotation)
+            raise
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         _types.check(checkpoint, Checkpoint)
-        self._store(_types.savable(checkpoint), self.checkpoint_uris()[0])
+        self._store(checkpoint, self.checkpoint_uris()[0])
 
     def load_checkpoint(self, options: Options) -> Checkpoint | None:
         own, previous = self.checkpoint_uris()
-        uri = next((uri for uri in (own, previous) if uri and self.exists(uri)), None)
+        uri = next((uri for uri in (own, previous) if uri and self._resolve(uri).status()), None)
         if uri is None:
             return None
-        with self._fetched(uri) as path:
-            checkpoint: Checkpoint = _types.load(path, Annotated[Checkpoint, options])
-            # The next attempt sees only this one's, which may fail before it saves any.
-            if uri != own:
-                self._copy(path, own)
+        checkpoint: Checkpoint = self.get(uri, Annotated[Checkpoint, options])
+        # The next attempt sees only this one's, which may fail before it saves any.
+        if uri != own:
+            destination = self._resolve(own)
+            destination.make_parent()
+            _core.copy(self._resolve(uri), destination)
         return checkpoint
 
-    def _store(self, value: object, uri: str | None) -> str:
-        if uri and (path := _local_path(uri)):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _api.save(value, path)
-            return uri
-        with _temporary_file() as path:
-            # As a stream, which is not synced: the upload reads it from the page cache.
-            with path.open("wb") as file:
-                _api.save(value, file)
-            return self.upload(path, uri)
+    def _resolve(self, uri: str, anonymous: bool = False) -> _core.Address:
+        def on_own_file_system(url: bytes) -> _core.Address:
+            fs = self.file_system(uri, anonymous)
+            return address_on(fs, fs._strip_protocol(uri), uri)
 
-    def _copy(self, source: Path, uri: str) -> None:
-        if path := _local_path(uri):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, path.with_suffix(".partial")).replace(path)
-        else:
-            self.upload(source, uri)
+        return _core.resolve(os.fsencode(uri), on_own_file_system)
 
-    @contextlib.contextmanager
-    def _fetched(self, uri: str) -> Iterator[Path]:
-        with contextlib.ExitStack() as cleanup:
-            path = _local_path(uri)
-            if path is None:
-                path = cleanup.enter_context(_temporary_file())
-                self.download(uri, path)
-            try:
-                yield path
-            except Error as error:
-                error.args = (str(error).replace(str(path), uri),)
-                # Inside an Optional or a Union, the engines drop the cause of a failure.
-                if not isinstance(error, MismatchError):
-                    _log.error("%s", error)
-                raise
+    def _store(self, value: object, uri: str) -> None:
+        root, address = capture(_types.savable(value)), self._resolve(uri)
+        address.make_parent()
+        _files.write(root, address)
+
+    @staticmethod
+    def _load(address: _core.Address, annotation: Any) -> Any:
+        try:
+            return _types.load(address, annotation)
+        except Error as error:
+            # Inside an Optional or a Union, the engines drop the cause of a failure.
+            if not isinstance(error, MismatchError):
+                _log.error("%s", error)
+            raise
 
 
 def register_first(registry: dict[type[Any], Any], transformers: dict[type[Any], Any]) -> None:
@@ -115,17 +118,6 @@ def register_first(registry: dict[type[Any], Any], transformers: dict[type[Any],
     registry.update(transformers)
     for cls in others:
         registry[cls] = registry.pop(cls)
-
-
-def _local_path(uri: str) -> Path | None:
-    path = uri.removeprefix("file://")
-    return None if "://" in path else Path(path)
-
-
-@contextlib.contextmanager
-def _temporary_file() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="tensorkeep-") as folder:
-        yield Path(folder, "value.pt")
 
 
 @contextlib.contextmanager

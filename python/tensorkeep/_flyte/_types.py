@@ -9,11 +9,11 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 from torch import Tensor, nn
 
 from tensorkeep import _api, _core
-from tensorkeep._checkpoint import Checkpoint, beyond_data_in
+from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._errors import MismatchError
-from tensorkeep._graph import _reduce
-from tensorkeep._graph._build import materialize
+from tensorkeep._graph._reduce import capture
 from tensorkeep._io._files import File, parsed
+from tensorkeep._loading import materialize, whole_value
 from tensorkeep._names import dotted_name, inherits, is_class, is_instance
 from tensorkeep._state_dict import StateDict
 from tensorkeep._torch._devices import MapLocation
@@ -90,21 +90,20 @@ def content_hash(value: object) -> str:
 
 def summary(value: object) -> str:
     """HTML for a Deck or a report."""
-    return _core.render_html(_core.capture(savable(value), _reduce))
+    return _core.render_html(capture(savable(value)))
 
 
-def load(file: File, annotation: Any) -> Any:
+def load(file: File | _core.Address, annotation: Any) -> Any:
     """The value in `file`, which must fit the annotation."""
     cls, options = _split(annotation)
     kind = kind_of(cls)
     policy = Policy(options.trusted, options.rename)
-    with parsed(file, True) as (root, format):
-        _api.refuse_torchscript(format)
+    with parsed(file, True) as contents:
+        root = whole_value(contents)
         if kind in (TENSOR, MODULE):
             policy.expect(root, cls)
+        if kind is CHECKPOINT:
+            _core.adopt_as_checkpoint(root)
         value = materialize(root, policy, options.map_location)
-        # flytekit's own checkpoints are plain dicts.
-        if kind is CHECKPOINT and type(value) is dict:
-            value = Checkpoint._from_plain(value, beyond_data_in(root, policy))
         check(value, annotation)
     return value

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tensorkeep import _checkpoint, _core
+from tensorkeep import _core
 from tensorkeep._errors import FormatError
 from tensorkeep._trust._policy import Policy
 
@@ -14,14 +15,16 @@ if TYPE_CHECKING:
 
     from tensorkeep._torch._devices import MapLocation
 
+MakeCheckpoint = Callable[[_core.SavedCheckpoint, Policy], object]
 
-def materialize(
+
+def build(
     root: _core.Node,
     policy: Policy,
     map_location: MapLocation,
-    *,
-    mmap: bool = False,
-    verify: bool = True,
+    make_checkpoint: MakeCheckpoint,
+    mmap: bool,
+    verify: bool,
 ) -> Any:
     # torch's classes count as imported wherever torch is installed.
     has_torch = importlib.util.find_spec("torch") is not None
@@ -29,7 +32,7 @@ def materialize(
         from tensorkeep._torch._buffers import load_buffers
     elif _core.named_tensors(root):
         raise ModuleNotFoundError("the file holds tensors, so install torch", name="torch")
-    hooks = Hooks(root, policy, map_location)
+    hooks = Hooks(root, policy, map_location, make_checkpoint)
     loader = _core.Loader(root)
     buffers = load_buffers(loader, map_location, mmap, verify) if has_torch else []
     return loader.build(buffers, hooks)
@@ -38,7 +41,14 @@ def materialize(
 class Hooks:
     """What the core calls for each value that is not a built-in container or a bare tensor."""
 
-    def __init__(self, root: _core.Node, policy: Policy, map_location: MapLocation) -> None:
+    def __init__(
+        self,
+        root: _core.Node,
+        policy: Policy,
+        map_location: MapLocation,
+        make_checkpoint: MakeCheckpoint,
+    ) -> None:
+        self._make_checkpoint = make_checkpoint
         self._references, self._recipes = policy.audit(root)
         self._policy = policy
         self._map_location = map_location
@@ -73,9 +83,8 @@ class Hooks:
         assert info is not None
         return make_tensor(info, buffer, parts, recipe and recipe.create(), self._map_location)
 
-    def checkpoint(self, node: _core.Node, saved: dict[Any, Any]) -> object:
-        beyond_data = _checkpoint.beyond_data_in(node, self._policy)
-        return _checkpoint.Checkpoint._from_dict(saved, self._policy.record_class, beyond_data)
+    def checkpoint(self, saved: _core.SavedCheckpoint) -> object:
+        return self._make_checkpoint(saved, self._policy)
 
     def fail(self, node: _core.Node, error: Exception) -> NoReturn:
         what = _core.printable(f" ({node.name})" if node.name else "")

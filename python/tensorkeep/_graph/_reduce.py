@@ -6,16 +6,30 @@ import copyreg
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from tensorkeep import _core
-from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._errors import UnsavableError
 from tensorkeep._names import MISSING, is_class, is_fake, look_up, namespace
 from tensorkeep._trust._opaque import Opaque
 
 _PROTOCOL = 2
 _UNNAMED_TYPES = {type(value): value for value in (None, Ellipsis, NotImplemented)}
+
+
+Form: TypeAlias = _core.NameForm | _core.StorageForm | _core.ObjectForm | _core.CheckpointForm
+
+
+class SavedAsCheckpoint:
+    """The base of Checkpoint, which this layer knows no more of."""
+
+    def _form(self) -> _core.CheckpointForm:
+        raise NotImplementedError
+
+
+def capture(value: object) -> _core.Node:
+    """The graph of a value. The core walks it, and calls the other public functions here."""
+    return _core.capture(value, sys.modules[__name__])
 
 
 class TorchSupport(NamedTuple):
@@ -48,28 +62,25 @@ def torch_support() -> TorchSupport | None:
     )
 
 
-def reduce(value: Any) -> tuple[Any, ...]:
-    """One of these forms:
-
-    ("name", module, qualname)
-    ("like", another value)
-    ("storage", untyped storage, dtype or None)
-    ("call" or "new", callee, args, kwargs, items, pairs, state, state setter)
-    """
+def reduce(value: Any) -> Form:
     kind = type(value)
     if kind is Opaque:
         return _reduce_opaque(value)
-    if isinstance(value, Checkpoint):
-        return "like", value._to_dict()
+    if isinstance(value, SavedAsCheckpoint):
+        return value._form()
     if is_class(value) and value in _UNNAMED_TYPES:
         return _object_form(type, (_UNNAMED_TYPES[value],))
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.UntypedStorage):
-        return "storage", value, None
+        return _core.StorageForm(value, None)
     if torch and isinstance(value, torch.TypedStorage):
-        return "storage", value._untyped_storage, value.dtype
+        return _core.StorageForm(value._untyped_storage, value.dtype)
     if torch and isinstance(value, torch.Tensor) and is_fake(kind):
         raise UnsavableError("it is a fake tensor, and has no data")
+    if torch and kind is torch.Tensor:
+        from tensorkeep._torch._tensors import require_loadable
+
+        require_loadable(value)
 
     reduced: Any
     if reducer := copyreg.dispatch_table.get(kind):
@@ -79,7 +90,10 @@ def reduce(value: Any) -> tuple[Any, ...]:
     else:
         reduced = value.__reduce_ex__(_PROTOCOL)
     if isinstance(reduced, str):
-        return "name", _module_of(value, reduced), reduced
+        # torch's memory formats give their module too, and any module that imports torch has that.
+        if reduced.startswith("torch.") and look_up(reduced) is value:
+            return _core.NameForm("torch", reduced.removeprefix("torch."))
+        return _core.NameForm(_module_of(value, reduced), reduced)
     if isinstance(value, set | frozenset) and reduced[:2] == (kind, (list(value),)):
         # The constructor takes a set as well as a list, and sets are written in a fixed order.
         reduced = (kind, (set(value),), *reduced[2:])
@@ -89,10 +103,11 @@ def reduce(value: Any) -> tuple[Any, ...]:
 def refuse(place: str, value: object, error: Exception) -> NoReturn:
     cause = _core.printable(" ".join(str(error).split()))
     if isinstance(error, UnsavableError):
-        raise UnsavableError(f"cannot save {place}: {error}") from None
+        raise UnsavableError(f"cannot save {place}: {error.cause}", remedy=error.remedy) from None
     raise UnsavableError(
-        f"cannot save {place} ({type(value).__name__}): {cause.rstrip('.')}. If it belongs to a "
-        "model, save tk.Checkpoint(module=model), which stores the weights and needs no pickling"
+        f"cannot save {place} ({type(value).__name__}): {cause.rstrip('.')}",
+        remedy="If it belongs to a model, save tk.Checkpoint(module=model), which stores the "
+        "weights and needs no pickling",
     ) from error
 
 
@@ -103,26 +118,43 @@ def _object_form(
     items: object = None,
     pairs: object = None,
     state_setter: object = None,
-) -> tuple[Any, ...]:
+) -> _core.ObjectForm:
     if not callable(callee) or not isinstance(args, tuple):
         raise TypeError("its __reduce__ does not return a callable and a tuple")
-    kind, kwargs = "call", None
-    if getattr(callee, "__name__", None) == "__newobj__":
-        kind, callee, args = "new", args[0], args[1:]
-    elif getattr(callee, "__name__", None) == "__newobj_ex__":
-        kind, (callee, args, kwargs) = "new", args
-    return kind, callee, args, kwargs, items or (), pairs or (), state, state_setter
+    helper, kwargs = getattr(callee, "__name__", None), None
+    if helper == "__newobj__":
+        callee, args = args[0], args[1:]
+    elif helper == "__newobj_ex__":
+        callee, args, kwargs = args
+    return _core.ObjectForm(
+        is_new=helper in ("__newobj__", "__newobj_ex__"),
+        callee=callee,
+        args=args,
+        kwargs=kwargs,
+        items=items or (),
+        pairs=pairs or (),
+        state=state,
+        state_setter=state_setter,
+    )
 
 
-def _reduce_opaque(value: Opaque) -> tuple[Any, ...]:
+def _reduce_opaque(value: Opaque) -> Form:
     if value._kind == "name":
-        return "name", value._module, value.name[len(value._module) + 1 :]
+        return _core.NameForm(value._module, value.name[len(value._module) + 1 :])
     if value._kind == "tensor":
         function, args = value.args
         rebuild = look_up("torch._tensor._rebuild_from_type_v2")
         return _object_form(rebuild, (function, value._callee, args, value.state or {}))
-    contents = value.args, value.kwargs, value.items, value.pairs, value.state
-    return value._kind, value._callee, *contents, value._state_setter
+    return _core.ObjectForm(
+        is_new=value._kind == "new",
+        callee=value._callee,
+        args=value.args,
+        kwargs=value.kwargs,
+        items=value.items,
+        pairs=value.pairs,
+        state=value.state,
+        state_setter=value._state_setter,
+    )
 
 
 def _module_of(value: object, qualname: str) -> str:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
+from tensorkeep import _core
 from tensorkeep._errors import UnsavableError
-from tensorkeep._io._remote import Download, Remote, Upload
+from tensorkeep._io._directory import Directory
+from tensorkeep._io._remote import Remote
+from tensorkeep._io._streams import Reader, Writer
+from tensorkeep._io._transfers import Download, Upload
 
 MIB = 1 << 20
 # S3 takes up to 10,000 parts of 5 MiB to 5 GiB. A part is cut within one write of its target size.
@@ -21,6 +27,17 @@ def part_size(size: int) -> int:
     return max(SMALLEST_PART, -(-size // MOST_PARTS))
 
 
+class S3Directory(Directory):
+    def guarantees(self) -> _core.Guarantees:
+        return _core.Guarantees(replaces_atomically=True, creates_exclusively=True)
+
+    def create(self, name: str, if_absent: bool) -> Writer:
+        return S3Upload(self._child(name), if_absent)
+
+    def _open(self, file: Remote, info: Mapping[str, Any]) -> Reader:
+        return S3Download(file, info)
+
+
 class S3Download(Download):
     def _fetch(self, offset: int, out: memoryview) -> None:
         from fsspec.asyn import sync
@@ -31,6 +48,7 @@ class S3Download(Download):
         response = fs.call_s3(
             "get_object",
             fs.kwargs,
+            fs.req_kw,
             Bucket=bucket,
             Key=key,
             Range=f"bytes={offset}-{offset + len(out) - 1}",
@@ -58,55 +76,70 @@ class S3Download(Download):
 class S3Upload(Upload):
     """The object changes in one step, when the last request completes the upload."""
 
-    def __init__(self, remote: Remote) -> None:
-        super().__init__(remote)
-        bucket, key, _ = remote.fs.split_path(remote.path)
+    def _begin(self) -> None:
+        bucket, key, _ = self._remote.fs.split_path(self._remote.path)
         self._address = {"Bucket": bucket, "Key": key}
         self._pending: list[bytes] = []
-        self._sending: deque[Future[dict[str, Any]]] = deque()
-        self._sent: list[dict[str, Any]] = []
-        self._pool: ThreadPoolExecutor | None = None
-
-    def abort(self) -> None:
-        if self._pool is not None:
-            # A part that arrived after the abort would be kept, and charged for.
-            self._pool.shutdown(cancel_futures=True)
-            self._call("abort_multipart_upload")
-
-    def _begin(self, size: int) -> None:
-        self._part_size = part_size(size)
-        self._most_sending = max(2, _BYTES_IN_FLIGHT // self._part_size)
-        if size > self._part_size:
-            created = self._call("create_multipart_upload")
+        self._parts: list[Future[Any]] = []
+        self._sending: deque[Future[Any]] = deque()
+        self._part_size = part_size(self._size)
+        self._is_multipart = self._size > self._part_size
+        if self._is_multipart:
+            created = self._start("create_multipart_upload").result()
             self._address["UploadId"] = created["UploadId"]
             self._receipt = ("ETag", f"Checksum{created.get('ChecksumAlgorithm')}")
-            self._pool = ThreadPoolExecutor(self._most_sending)
 
     def _write(self, data: bytes) -> None:
         self._pending.append(data)
-        if self._pool is not None and sum(map(len, self._pending)) >= self._part_size:
-            self._send_pending(self._pool)
+        if self._is_multipart and sum(map(len, self._pending)) >= self._part_size:
+            self._send_pending()
 
     def _commit(self) -> None:
-        if self._pool is None:
-            self._call("put_object", Body=b"".join(self._pending))
-            return
+        if not self._is_multipart:
+            return self._finish("put_object", Body=b"".join(self._pending))
         if self._pending:
-            self._send_pending(self._pool)
-        parts = self._sent + [part.result() for part in self._sending]
-        self._pool.shutdown()
-        self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+            self._send_pending()
+        parts = []
+        for number, part in enumerate(self._parts, 1):
+            reply = part.result()
+            parts.append(
+                {"PartNumber": number} | {k: reply[k] for k in self._receipt if k in reply}
+            )
+        self._finish("complete_multipart_upload", MultipartUpload={"Parts": parts})
 
-    def _send_pending(self, pool: ThreadPoolExecutor) -> None:
-        if len(self._sending) == self._most_sending:
-            self._sent.append(self._sending.popleft().result())
-        number = len(self._sent) + len(self._sending) + 1
-        self._sending.append(pool.submit(self._send, number, b"".join(self._pending)))
+    def _abort(self) -> None:
+        if self._is_multipart:
+            # A part that arrived after the abort would be kept, and charged for.
+            concurrent.futures.wait(self._sending)
+            self._start("abort_multipart_upload").result()
+
+    def _send_pending(self) -> None:
+        if len(self._sending) == max(2, _BYTES_IN_FLIGHT // self._part_size):
+            self._sending[0].result()
+            self._sending.popleft()
+        part = self._start(
+            "upload_part", PartNumber=len(self._parts) + 1, Body=b"".join(self._pending)
+        )
+        self._parts.append(part)
+        self._sending.append(part)
         self._pending.clear()
 
-    def _send(self, number: int, body: bytes) -> dict[str, Any]:
-        reply = self._call("upload_part", PartNumber=number, Body=body)
-        return {"PartNumber": number} | {k: reply[k] for k in self._receipt if k in reply}
+    def _finish(self, method: str, **arguments: Any) -> None:
+        condition = {"IfNoneMatch": "*"} if self._if_absent else {}
+        try:
+            self._start(method, **arguments, **condition).result()
+        except OSError as error:
+            reply = getattr(error.__cause__, "response", {})
+            status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            if self._if_absent and status in (409, 412):
+                raise FileExistsError("it exists") from None
+            raise
 
-    def _call(self, method: str, **arguments: Any) -> Any:
-        return self._remote.fs.call_s3(method, **self._address, **arguments)
+    def _start(self, method: str, **arguments: Any) -> Future[Any]:
+        """On fsspec's loop, which unlike a pool of threads outlasts the main thread."""
+        import asyncio
+
+        fs = self._remote.fs
+        # Older s3fs leaves out req_kw, which says that the requester pays.
+        request = fs._call_s3(method, fs.req_kw, **self._address, **arguments)
+        return asyncio.run_coroutine_threadsafe(request, fs.loop)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gzip
 import io
 import mmap
 import os
@@ -23,27 +24,60 @@ class ForkGuard:
         if os.getpid() != self._owner:
             raise Error(
                 "it was opened before this process was forked, and processes that share it would "
-                "get each other's bytes. Open it in the worker, or open a local file by its path"
+                "get each other's bytes",
+                remedy="Open it in the worker, or open a local file by its path",
             )
 
 
 class Reader:
-    """A binary file object from its current position on.
+    """What the core makes a Source of.
 
     Attributes:
-        size: None if it cannot seek.
+        size: None if it can only be read once, front to back.
+        is_sequential: Whether it takes one read at a time, and is best read in order.
+        counts_requests: Whether reads had better be few and large, as a web server wants them.
+        version: Text that changes when the file is replaced, or empty.
         descriptor: Of an ordinary file, which the core then reads by itself, from `start` on.
     """
 
+    name: str
+    size: int | None = None
     is_sequential = True
+    counts_requests = False
+    version = ""
+    descriptor: int | None = None
+    start = 0
 
-    def __init__(self, file: Any, name: str, can_seek: bool = True) -> None:
+    def read(self, offset: int, out: memoryview) -> int:
+        """Fill the start of `out`, and return how much that is: 0 at the end."""
+        raise NotImplementedError
+
+
+class Writer:
+    """What the core makes a Sink of. It is written front to back, and committed or aborted."""
+
+    def begin(self, size: int) -> None:
+        pass
+
+    def write(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        """Return once the data is in its place."""
+
+    def abort(self) -> None:
+        pass
+
+
+class FileReader(Reader):
+    """A binary file object from its current position on."""
+
+    def __init__(self, file: Any, name: str) -> None:
         self._file = _binary(file, "read")
         self._fork_guard = None if type(file) in (io.BytesIO, mmap.mmap) else ForkGuard()
         self.name = name
         self.descriptor = _descriptor_of(file)
-        self.size: int | None = None
-        if can_seek and (file.seekable() if hasattr(file, "seekable") else hasattr(file, "seek")):
+        if _can_seek(file):
             self.start = file.tell()
             file.seek(0, os.SEEK_END)
             self.size = file.tell() - self.start
@@ -63,6 +97,19 @@ class Reader:
             self._file.seek(self.start + offset)
 
 
+def _can_seek(file: Any) -> bool:
+    # A GzipFile says that it can, whatever it reads from.
+    if isinstance(file, gzip.GzipFile):
+        return _can_seek(file.fileobj)
+    try:
+        if hasattr(file, "seekable") and not file.seekable():
+            return False
+        file.seek(file.tell())
+    except (AttributeError, NotImplementedError, OSError):
+        return False
+    return True
+
+
 def _descriptor_of(file: Any) -> int | None:
     """By exact type, because a wrapper such as GzipFile gives the descriptor of other bytes."""
     if type(file) is tempfile._TemporaryFileWrapper:
@@ -74,14 +121,12 @@ def _descriptor_of(file: Any) -> int | None:
     return raw.fileno() if stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else None
 
 
-class Writer:
-    """A binary file object, written front to back."""
+class FileWriter(Writer):
+    """A binary file object. It is the caller's, so what has been written stays after a failure."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, name: str) -> None:
         self._file = _binary(file, "write")
-
-    def begin(self, size: int) -> None:
-        pass
+        self.name = name
 
     def write(self, data: bytes) -> None:
         while data:
@@ -94,9 +139,6 @@ class Writer:
     def commit(self) -> None:
         if hasattr(self._file, "flush"):
             self._file.flush()
-
-    def abort(self) -> None:
-        """The file is the caller's, so what has been written stays."""
 
 
 def _binary(file: Any, method: str) -> Any:

@@ -14,9 +14,9 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from tensorkeep import _api, _core
 from tensorkeep._errors import CorruptError, MismatchError, UnsavableError, UntrustedError
-from tensorkeep._graph import _reduce
-from tensorkeep._graph._build import materialize
+from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _files
+from tensorkeep._loading import materialize, whole_value
 from tensorkeep._mlflow._code import LoggedCode
 from tensorkeep._names import MISSING, dotted_name, inherits, is_class, is_instance
 from tensorkeep._torch import _devices
@@ -50,14 +50,12 @@ def structure_of(
         inspect.signature(class_of(module)).bind(**init_kwargs)
         # The constructor knows nothing of a later .half() or .cuda().
         places = {name: (str(t.device), t.dtype) for name, t in _named_tensors(module)}
-        return _core.capture({"init_kwargs": dict(init_kwargs), "places": places}, _reduce)
+        return capture({"init_kwargs": dict(init_kwargs), "places": places})
     try:
-        return _core.hollow_out(_core.capture({"module": module, "holes": weights}, _reduce))
+        return _core.hollow_out(capture({"module": module, "holes": weights}))
     except UnsavableError as error:
-        cause = str(error).partition(". If it belongs")[0]
-        raise UnsavableError(
-            f"{cause}. Pass init_kwargs=, and the model is rebuilt by its constructor instead"
-        ) from error
+        remedy = "Pass init_kwargs=, and the model is rebuilt by its constructor instead"
+        raise UnsavableError(error.cause, remedy=remedy) from error
 
 
 def names_needing_trust(structure: _core.Node) -> list[str]:
@@ -85,17 +83,17 @@ class Rebuilder:
 
     def from_pickle(self, file: Path) -> nn.Module:
         """From what mlflow.pytorch saved."""
-        with _files.parsed(file, True) as (root, format):
-            _api.refuse_torchscript(format)
-            root = _core.with_classes_by_name(root)
+        with _files.parsed(file, True) as parsed:
+            root = _core.with_classes_by_name(whole_value(parsed))
             return self._checked(self._materialize(root, root.name, root.module))
 
     def from_structure(self, folder: Path, class_module: str, class_name: str) -> nn.Module:
-        with _files.parsed(folder / WEIGHTS, True) as (weights, _):
+        with _files.parsed(folder / WEIGHTS, True) as weights:
             pass
-        with _files.parsed(folder / STRUCTURE, True) as (root, _):
+        with _files.parsed(folder / STRUCTURE, True) as structure:
+            root = structure.root
             if root.get("holes") is not None:
-                _core.fill_holes(root, weights)
+                _core.fill_holes(root, weights.root)
             parts = self._materialize(root, class_name, class_module)
             if type(parts) is not dict or not ("module" in parts or "init_kwargs" in parts):
                 raise CorruptError("it holds neither a module nor its constructor's arguments")
@@ -117,8 +115,12 @@ class Rebuilder:
             self._rename[class_name] = self._cls
         if code := self._importable:
             names = Resolver((), self._rename)
-            instances, references, *_ = _core.audit(root)
-            named = {n.name: n.module for n in instances + references if n.name and n.module}
+            found = _core.Audit(root)
+            named = {
+                n.name: n.module
+                for n in found.instances() + found.references()
+                if n.name and n.module
+            }
             if class_name and class_module:
                 named[class_name] = class_module
             modules = {

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorkeep._torch._devices import is_plain
+
 
 def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """A copy of nested dicts, lists and tuples, with `function` applied to each tensor once."""
@@ -65,10 +67,7 @@ class Loan:
     def _current_sample(self) -> Tensor | None:
         """A few of its bytes. Writes through `.data`, and some kernels, leave the version alone."""
         tensor = self._tensor
-        is_simple = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-        if not is_simple or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
-            return None
-        if tensor.is_conj() or tensor.is_neg():
+        if not is_plain(tensor) or tensor.is_meta:
             return None
         per_dimension = {0: 1, 1: 64, 2: 8}.get(tensor.dim(), 4)
         steps = tuple(slice(None, None, -(-size // per_dimension) or 1) for size in tensor.shape)

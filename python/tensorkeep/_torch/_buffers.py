@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import mmap
+from collections.abc import Callable
 
 import torch
 
@@ -18,6 +18,10 @@ def dtype_named(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise FormatError(f"it holds {name} tensors, which torch {torch.__version__} does not have")
     return dtype
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def view_of(
@@ -38,29 +42,25 @@ def load_buffers(
 ) -> list[torch.Tensor]:
     """One filled tensor for each of the loader's buffers."""
     _devices.require_real_tensors()
-    layouts, stay_on_cpu = loader.buffers(), set(loader.cpu_buffers())
+    layouts = loader.buffers()
+    stay_on_cpu = {index for index in loader.cpu_buffers() if layouts[index].device == "cpu"}
     remap = map_location if callable(map_location) else None
-    saved_devices = {layout[3] for layout in layouts}
-    devices = {saved: _devices.choose(saved, map_location) for saved in saved_devices}
-    offsets = loader.file_offsets() if use_mmap else None
-    mapping = functools.cache(lambda descriptor: mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    devices = {layout: _devices.choose(layout.device, map_location) for layout in set(layouts)}
+    mapped = loader.map_buffers() if use_mmap else None
+    allocators = {layout: _allocator(layout) for layout in devices}
 
     addressable = _devices.CPU if _devices.is_host(_devices.CPU) else None
     buffers = []
     destinations: dict[int, int | _devices.Transfer | None] = {}
-    for index, (dtype, shape, strides, saved) in enumerate(layouts):
-        on_cpu = remap or (saved == "cpu" and index in stay_on_cpu)
-        device = _devices.CPU if on_cpu else devices[saved]
-        if offsets and (place := offsets[index]) and device.type == "cpu":
-            descriptor, offset, size = place
-            raw = torch.frombuffer(
-                mapping(descriptor), dtype=torch.uint8, offset=offset, count=size
-            )
-            buffer = view_of(raw.untyped_storage(), dtype_named(dtype), shape, strides)
+    for index, layout in enumerate(layouts):
+        device = _devices.CPU if remap or index in stay_on_cpu else devices[layout]
+        if mapped and mapped[index] and device.type == "cpu":
+            raw = torch.frombuffer(mapped[index], dtype=torch.uint8)
+            buffer = _view_as(raw.untyped_storage(), layout)
             if verify:
                 destinations[index] = None
         else:
-            buffer = torch.empty_strided(shape, strides, dtype=dtype_named(dtype), device=device)
+            buffer = allocators[layout](device=device)
             if device is addressable:
                 destinations[index] = buffer.data_ptr()
             elif not buffer.is_meta:
@@ -68,11 +68,20 @@ def load_buffers(
         buffers.append(buffer)
     loader.fill(destinations)
 
-    for index, (dtype, shape, strides, saved) in enumerate(layouts if remap else ()):
-        if remap and not (saved == "cpu" and index in stay_on_cpu):
-            moved = remap(buffers[index].untyped_storage(), saved)
+    for index, layout in enumerate(layouts if remap else ()):
+        if remap and index not in stay_on_cpu:
+            moved = remap(buffers[index].untyped_storage(), layout.device)
             if moved is None:
-                buffers[index] = buffers[index].to(devices[saved])
+                buffers[index] = buffers[index].to(devices[layout])
             else:
-                buffers[index] = view_of(moved.untyped(), dtype_named(dtype), shape, strides)
+                buffers[index] = _view_as(moved.untyped(), layout)
     return buffers
+
+
+def _allocator(layout: _core.BufferLayout) -> Callable[..., torch.Tensor]:
+    dtype = dtype_named(layout.dtype)
+    return functools.partial(torch.empty_strided, layout.shape, layout.strides, dtype=dtype)
+
+
+def _view_as(storage: torch.UntypedStorage, layout: _core.BufferLayout) -> torch.Tensor:
+    return view_of(storage, dtype_named(layout.dtype), layout.shape, layout.strides)

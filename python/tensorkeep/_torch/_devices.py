@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard, cast
 
 import torch
 
@@ -97,11 +97,19 @@ def describe_storage(storage: torch.UntypedStorage) -> tuple[str, Transfer | Non
     return str(device), read
 
 
-def is_fillable(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary dense tensor, as `destination` needs."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+def is_plain(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor that is nothing but the elements in its storage, if it has one."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+    tensor = cast("torch.Tensor", value)
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    return not (tensor.is_conj() or tensor.is_neg())
+
+
+def is_fillable(tensor: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is plain and dense, as `destination` needs."""
+    if not is_plain(tensor):
         return False
     # FSDP frees the storage under a tensor while it is not in use.
     if (

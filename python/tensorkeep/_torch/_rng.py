@@ -54,7 +54,7 @@ def check(state: Any) -> None:
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         cause = _core.printable(str(error))
         raise CorruptError(
-            f"the checkpoint's random state is malformed ({cause}). Pass rng=False"
+            f"the checkpoint's random state is malformed ({cause})", remedy="Pass rng=False"
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -108,23 +108,46 @@ def _require(condition: Tensor | bool, problem: str) -> None:
         raise CorruptError(problem)
 
 
+def require_loadable(tensor: Tensor) -> None:
+    """torch lets a sparse tensor be made with indices that a load would refuse."""
+    if tensor.layout == torch.sparse_coo:
+        _checked_coo(tensor.shape, tensor._indices(), tensor._values())
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        indices = tensor.crow_indices(), tensor.col_indices()
+        _checked_compressed(tensor.layout, tensor.shape, *indices, tensor.detach().values())
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        indices = tensor.ccol_indices(), tensor.row_indices()
+        _checked_compressed(tensor.layout, tensor.shape, *indices, tensor.detach().values())
+
+
 def _sparse_coo(info: _core.TensorInfo, parts: Parts) -> Tensor:
-    indices, values = parts["indices"], parts["values"]
-    tensor = torch.sparse_coo_tensor(
-        indices, values, info.shape, device=values.device, check_invariants=not values.is_meta
-    )
+    tensor = _checked_coo(info.shape, parts["indices"], parts["values"])
     return tensor._coalesced_(bool(parts.get("is_coalesced", tensor.is_coalesced())))
 
 
-def _sparse_compressed(info: _core.TensorInfo, parts: Parts) -> Tensor:
-    compressed, plain, values = parts.values()
+def _checked_coo(shape: Sequence[int], indices: Tensor, values: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, tuple(shape), device=values.device, check_invariants=not values.is_meta
+    )
 
+
+def _sparse_compressed(info: _core.TensorInfo, parts: Parts) -> Tensor:
+    return _checked_compressed(vars(torch)[info.layout], info.shape, *parts.values())
+
+
+def _checked_compressed(
+    layout: torch.layout, shape: Sequence[int], compressed: Tensor, plain: Tensor, values: Tensor
+) -> Tensor:
     def make(check: bool) -> Tensor:
-        layout = vars(torch)[info.layout]
         return torch.sparse_compressed_tensor(
-            compressed, plain, values, info.shape,
-            layout=layout, device=values.device, check_invariants=check,
-        )  # fmt: skip
+            compressed,
+            plain,
+            values,
+            tuple(shape),
+            layout=layout,
+            device=values.device,
+            check_invariants=check,
+        )
 
     try:
         return make(not values.is_meta)
@@ -133,10 +156,10 @@ def _sparse_compressed(info: _core.TensorInfo, parts: Parts) -> Tensor:
             raise
     # SciPy does not sort indices, and torch works with its matrices all the same. torch has checked
     # the shapes by now, but stopped short of the values.
-    dim = compressed.dim() - 1 + (info.layout in ("sparse_csr", "sparse_bsr"))
-    block = values.shape[dim + 1] if info.layout in ("sparse_bsr", "sparse_bsc") else 1
+    dim = compressed.dim() - 1 + (layout in (torch.sparse_csr, torch.sparse_bsr))
+    block = values.shape[dim + 1] if layout in (torch.sparse_bsr, torch.sparse_bsc) else 1
     problem = "a sparse tensor has an index outside its shape"
-    _require((plain >= 0) & (plain < info.shape[dim] // block), problem)
+    _require((plain >= 0) & (plain < shape[dim] // block), problem)
     _require((compressed >= 0) & (compressed <= plain.shape[-1]), problem)
     _require(compressed.diff() >= 0, problem)
     return make(False)
@@ -167,9 +190,13 @@ def _jagged(info: _core.TensorInfo, parts: Parts) -> Tensor:
     spans = offsets.diff() if lengths is None else lengths
     _require((spans >= 0) & (spans <= rows - offsets[:-1]), problem)
     return NestedTensor(
-        values, offsets, lengths=lengths, _ragged_idx=ragged, _metadata_cache=cache,
+        values,
+        offsets,
+        lengths=lengths,
+        _ragged_idx=ragged,
+        _metadata_cache=cache,
         requires_grad=parts.get("requires_grad") is True,
-    )  # fmt: skip
+    )
 
 
 def _wrapper(
@@ -184,9 +211,15 @@ def _wrapper(
         reduced = torch._utils._rebuild_wrapper_subclass, (subclass, *args)
         return opaque_object("tensor", subclass, reduced)
     return Tensor._make_wrapper_subclass(
-        subclass, info.shape, strides=info.strides, storage_offset=info.offset,
-        dtype=dtype, layout=layout, device=device, requires_grad=info.requires_grad,
-    )  # fmt: skip
+        subclass,
+        info.shape,
+        strides=info.strides,
+        storage_offset=info.offset,
+        dtype=dtype,
+        layout=layout,
+        device=device,
+        requires_grad=info.requires_grad,
+    )
 
 
 _COMPOSED: dict[str, Callable[[_core.TensorInfo, Parts], Tensor]] = {

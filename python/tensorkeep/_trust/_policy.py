@@ -84,7 +84,9 @@ class Policy:
 
     def audit(self, root: Node) -> Plan:
         """Rule on every name and object. Raises one UntrustedError for all that are refused."""
-        instances, references, self._hashed, self._used_as_data = _core.audit(root)
+        found = _core.Audit(root)
+        instances, references = found.instances(), found.references()
+        self._hashed, self._used_as_data = found.hashed_ids(), found.ids_used_as_data()
         plan = Plan({}, {})
         advice: dict[str, str] = {}
         # Methods, partials and calls of objects go by the rulings on what they are made from.
@@ -359,7 +361,7 @@ def _untrusted(advice: dict[str, str], way_out: str) -> UntrustedError:
         f"\n  {_core.printable(f'{name} {why}')}." for name, why in sorted(advice.items())
     )
     return UntrustedError(
-        f"it needs classes or functions that are not trusted:{lines}\n"
-        f"{way_out} without any of them.",
+        f"it needs classes or functions that are not trusted:{lines.removesuffix('.')}",
         advice,
+        remedy=f"{way_out} without any of them",
     )

@@ -215,9 +215,8 @@ class PickleMachine {
 
   void push_persistent(Node& id) {
     if (!hooks_.persistent_load) {
-      throw FormatError(
-          "the pickle refers to data outside itself. If it is the data.pkl of a "
-          "checkpoint, open the whole checkpoint");
+      throw FormatError("the pickle refers to data outside itself",
+                        "If it is the data.pkl of a checkpoint, open the whole checkpoint");
     }
     stack_.push_back(hooks_.persistent_load(id));
   }

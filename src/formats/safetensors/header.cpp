@@ -6,10 +6,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "base/hex.hpp"
 #include "base/json.hpp"
 #include "base/limits.hpp"
 #include "base/little_endian.hpp"
-#include "base/text.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep::safetensors {
 namespace {
@@ -56,8 +57,8 @@ bool is_our_key(std::string_view key) {
 }
 
 [[noreturn]] void damaged(std::string_view why) {
-  throw CorruptError(
-      fmt::format("its safetensors header is damaged: {}. Restore the file from a copy", why));
+  throw CorruptError(fmt::format("its safetensors header is damaged: {}", why),
+                     "Restore the file from a copy");
 }
 
 std::string header_crc(std::string_view bytes) {
@@ -70,8 +71,11 @@ void put_string(std::string& out, std::string_view text) {
   const auto is_plain = [](char letter) {
     return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\';
   };
-  std::ranges::all_of(text, is_plain) ? out.append(1, '"').append(text).append(1, '"')
-                                      : out += json_string(text);
+  if (std::ranges::all_of(text, is_plain)) {
+    out.append(1, '"').append(text).append(1, '"');
+  } else {
+    out += json_string(text);
+  }
 }
 
 void put_entry(std::string& out, const Entry& entry) {
@@ -244,8 +248,8 @@ std::string write_header(const Header& header) {
   constexpr std::size_t kAlignment = 64;
   out.append(-out.size() % kAlignment, ' ');
   if (out.size() > limits::kHeaderBytes) {
-    throw UnsavableError(
-        "it has too many tensors for a safetensors header. Save it in the torch format");
+    throw UnsavableError("it has too many tensors for a safetensors header",
+                         "Save it in the torch format");
   }
   std::string length;
   put<std::uint64_t>(length, out.size() - kLengthBytes);
@@ -260,8 +264,8 @@ Header parse_header(std::string_view bytes, bool verify) {
   const bool is_ours = has(kLengthBytes, kFirstMark) || has(kSecondMarkAt, kSecondMark);
   if (is_ours && verify && !has(kCrcAt, header_crc(bytes))) damaged("it fails its checksum");
   if (is_ours && !has(kVersionAt, kVersion)) {
-    throw FormatError(
-        "a newer tensorkeep wrote it. Upgrade tensorkeep, or read its tensors with safetensors");
+    throw FormatError("a newer tensorkeep wrote it",
+                      "Upgrade tensorkeep, or read its tensors with safetensors");
   }
 
   Header header;

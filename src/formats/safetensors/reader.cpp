@@ -4,12 +4,12 @@
 
 #include "base/limits.hpp"
 #include "base/scratch.hpp"
-#include "base/text.hpp"
 #include "formats/pickle/reader.hpp"
 #include "formats/safetensors/header.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "formats/torch/pickle.hpp"
 #include "io/source_storage.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep {

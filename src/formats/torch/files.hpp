@@ -6,16 +6,24 @@
 // The readers and the writer behind read_file() and write_file().
 namespace tensorkeep {
 
+/// Whether the file starts as any zip does, or as one that torch wrote.
+bool starts_as_zip(std::string_view head);
+bool starts_as_torch_zip(std::string_view head);
+
 /// What torch.save has written since torch 1.6, and TorchScript archives.
 File read_torch_zip(const SourcePtr& source, bool verify);
 
 void write_torch_zip(Node& root, const Metadata& metadata, const SinkOpener& open);
 
 /// What torch.save wrote before that, and what pickle.dump writes.
-File read_pickle_stream(const SourcePtr& source);
+/// Neither has checksums.
+File read_pickle_stream(const SourcePtr& source, bool verify);
 
-/// Whether the source starts with the magic number of a legacy file, in any protocol.
-bool has_legacy_magic(const Source& source);
+/// Whether the file starts with the magic number of a legacy file, in any protocol.
+bool has_legacy_magic(std::string_view head);
+
+/// Whether it starts as a pickle of protocol 2 or later does.
+bool declares_pickle_protocol(std::string_view head);
 
 /// Lays the modules of a TorchScript archive out as nn.Modules are, with parameters, buffers and
 /// submodules apart from other attributes. The archive's code says which is which.

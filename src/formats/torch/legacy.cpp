@@ -3,11 +3,12 @@
 
 #include <fmt/format.h>
 
-#include "base/text.hpp"
+#include "formats/pickle/opcodes.hpp"
 #include "formats/pickle/reader.hpp"
 #include "formats/torch/files.hpp"
 #include "formats/torch/pickle.hpp"
 #include "io/source_storage.hpp"
+#include "tensorkeep/text.hpp"
 
 // A legacy file is five pickles (a magic number, a version, facts about the system, the value and
 // the list of storage keys), then each storage as an element count and little-endian elements.
@@ -81,17 +82,21 @@ std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& grap
 
 }  // namespace
 
-bool has_legacy_magic(const Source& source) {
-  const std::string head = source.read_string(0, std::min<std::uint64_t>(source.size(), 32));
+bool declares_pickle_protocol(std::string_view head) {
+  return head.starts_with(static_cast<char>(Op::Proto)) &&
+         (head.size() == 1 || (head[1] >= 2 && head[1] <= kHighestPickleProtocol));
+}
+
+bool has_legacy_magic(std::string_view head) {
   // After PROTO and LONG1, with a FRAME between them from protocol 4 on; or after LONG.
   const auto at = [&](std::size_t offset, std::string_view magic) {
-    return head.size() > offset && std::string_view(head).substr(offset).starts_with(magic);
+    return head.size() > offset && head.substr(offset).starts_with(magic);
   };
   return at(4, kMagic) || at(13, kMagic) || at(1, kMagicInDecimal);
 }
 
-File read_pickle_stream(const SourcePtr& source) {
-  File file{.format = has_legacy_magic(*source) ? Format::TorchLegacy : Format::Pickle};
+File read_pickle_stream(const SourcePtr& source, bool /*verify*/) {
+  File file{.format = has_legacy_magic(head_of(*source)) ? Format::TorchLegacy : Format::Pickle};
   Budget budget(source->size());
 
   // Pickled without torch.save, each storage is a whole legacy file inside a bytes value.

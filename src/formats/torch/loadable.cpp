@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include "base/limits.hpp"
-#include "base/text.hpp"
 #include "formats/pickle/python_types.hpp"
 #include "formats/torch/types.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/build_cost.hpp"
 #include "value/walk.hpp"
 

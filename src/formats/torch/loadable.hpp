@@ -18,7 +18,7 @@ decltype(auto) as_unsavable(const Check& check) {
   try {
     return check();
   } catch (const FormatError& error) {
-    throw UnsavableError(std::string("it could not be loaded again: ") + error.what());
+    throw UnsavableError("it could not be loaded again: " + error.description());
   }
 }
 

@@ -1,10 +1,10 @@
 
 #include "base/limits.hpp"
 #include "base/scratch.hpp"
-#include "base/text.hpp"
 #include "formats/pickle/reader.hpp"
 #include "formats/torch/pickle.hpp"
 #include "formats/torch/types.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 namespace {

@@ -6,8 +6,8 @@
 #include <fmt/format.h>
 
 #include "base/limits.hpp"
-#include "base/text.hpp"
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 namespace {

@@ -3,13 +3,14 @@
 #include <fmt/format.h>
 
 #include "base/json.hpp"
-#include "base/text.hpp"
 #include "formats/torch/files.hpp"
 #include "formats/torch/loadable.hpp"
 #include "formats/torch/pickle.hpp"
 #include "formats/zip/checksums.hpp"
 #include "formats/zip/framing.hpp"
+#include "formats/zip/layout.hpp"
 #include "formats/zip/writer.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/compact.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
@@ -35,9 +36,8 @@ constexpr int kMetadataVersion = 1;
       if (record.name.ends_with(suffix)) throw FormatError(fmt::format("it is {}", what));
     }
   }
-  throw FormatError(
-      "it is a zip, but not a torch checkpoint: it has no data.pkl. If it holds a "
-      "checkpoint, unzip it first");
+  throw FormatError("it is a zip, but not a torch checkpoint: it has no data.pkl",
+                    "If it holds a checkpoint, unzip it first");
 }
 
 // torch names the folder after the file. A zip that was unpacked and packed again may have none.
@@ -83,7 +83,8 @@ Metadata read_metadata(const ZipReader& zip, const std::string& folder) {
   if (!record) return metadata;
   auto notes = nlohmann::json::parse(zip.read(*record), nullptr, false);
   if (!notes.is_object() || notes["version"] != kMetadataVersion) {
-    throw FormatError("its metadata is malformed, or from a newer tensorkeep. Upgrade tensorkeep");
+    throw FormatError("its metadata is malformed, or from a newer tensorkeep",
+                      "Upgrade tensorkeep");
   }
   for (const auto& [key, value] : notes["metadata"].items()) {
     if (value.is_string()) metadata[key] = value;
@@ -119,6 +120,16 @@ void attach_constants(Graph& graph, const Node& constants) {
 }
 
 }  // namespace
+
+bool starts_as_zip(std::string_view head) {
+  return !head.empty() && zip::kLocalSignature.starts_with(head.substr(0, 4));
+}
+
+// torch writes data.pkl first, and TorchScript its data/ folder.
+bool starts_as_torch_zip(std::string_view head) {
+  return starts_as_zip(head) && (head.find("/data.pkl") != std::string_view::npos ||
+                                 head.find("/data/0") != std::string_view::npos);
+}
 
 File read_torch_zip(const SourcePtr& source, bool verify) {
   const auto zip = std::make_shared<ZipReader>(source, verify);

@@ -63,10 +63,10 @@ std::optional<Located> find_last(const Source& source, std::uint64_t size) {
 End find_end(const Source& source) {
   std::optional<Located> zip = find_last(source, source.size());
   if (!zip) {
-    throw CorruptError(fmt::format(
-        "the file is truncated: it starts as a zip, but its {} bytes do not end with a zip's "
-        "directory. Copy or download it again",
-        source.size()));
+    throw CorruptError(fmt::format("the file is truncated: it starts as a zip, but its {} bytes do "
+                                   "not end with a zip's directory",
+                                   source.size()),
+                       "Copy or download it again");
   }
   while (zip->start > 0) {
     const std::uint64_t start = zip->start;
@@ -87,8 +87,8 @@ bool ends_as_zip(const Source& source) {
 }
 
 void refuse_directory(std::string_view why) {
-  throw CorruptError(
-      fmt::format("the zip's directory is damaged: {}. Restore the file from a copy", why));
+  throw CorruptError(fmt::format("the zip's directory is damaged: {}", why),
+                     "Restore the file from a copy");
 }
 
 }  // namespace tensorkeep::zip

@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 
 #include "base/little_endian.hpp"
-#include "base/text.hpp"
 #include "formats/zip/layout.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 namespace {

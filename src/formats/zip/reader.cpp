@@ -7,9 +7,9 @@
 
 #include "base/limits.hpp"
 #include "base/little_endian.hpp"
-#include "base/text.hpp"
 #include "formats/zip/layout.hpp"
 #include "io/source_storage.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -57,9 +57,9 @@ void check_readable(const ZipReader::Record& record) {
   }
   if (record.method != zip::kStored && record.method != zip::kDeflated) {
     throw FormatError(
-        fmt::format("record {} uses zip compression method {}, and only deflate is "
-                    "supported. Unpack it and zip it again",
-                    in_quotes(record.name), record.method));
+        fmt::format("record {} uses zip compression method {}, and only deflate is supported",
+                    in_quotes(record.name), record.method),
+        "Unpack it and zip it again");
   }
   if (record.method == zip::kStored ? record.size != record.stored_size
                                     : record.size / kBestDeflateRatio > record.stored_size) {
@@ -153,8 +153,8 @@ std::uint64_t ZipReader::locate(std::size_t index) const {
   }
   if (data_offsets_[index] == 0) {
     throw CorruptError(
-        fmt::format("the header of record {} is damaged. Restore the file from a copy",
-                    in_quotes(records_[index].name)));
+        fmt::format("the header of record {} is damaged", in_quotes(records_[index].name)),
+        "Restore the file from a copy");
   }
   return data_offsets_[index];
 }

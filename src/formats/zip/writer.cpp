@@ -90,7 +90,11 @@ void ZipWriter::put_descriptor(std::string& out, const Entry& entry, std::uint32
   out += zip::kDescriptorSignature;
   put(out, crc);
   for (int copy = 0; copy < 2; ++copy) {
-    is_wide(entry.size) ? put(out, entry.size) : put(out, narrow(entry.size));
+    if (is_wide(entry.size)) {
+      put(out, entry.size);
+    } else {
+      put(out, narrow(entry.size));
+    }
   }
 }
 

@@ -2,21 +2,24 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <random>
+#include <utility>
 
 #include <fmt/format.h>
 
 #include "io/posix/direct_file.hpp"
-#include "io/posix/local_directory.hpp"
+#include "io/posix/files.hpp"
 #include "io/posix/syscall.hpp"
-#include "io/sink.hpp"
 
 namespace tensorkeep {
 namespace {
 
 namespace fs = std::filesystem;
 using platform::Descriptor;
+using Creation = Directory::Creation;
 
 class StreamSink final : public Sink {
  public:
@@ -50,22 +53,31 @@ class TemporaryName {
   fs::path path_;
 };
 
-class AtomicFileSink final : public Sink {
+/// Whether errno says that the place does not allow a call, rather than that the call went wrong.
+/// A bind-mounted file gives EBUSY, and mounts of buckets give any of the others.
+bool is_not_allowed() {
+  constexpr std::array kCodes{EACCES, EBUSY, EINVAL, ENOSYS, ENOTSUP, EPERM, EROFS, ESPIPE, EXDEV};
+  return std::ranges::count(kCodes, errno) > 0;
+}
+
+/// Writes a whole new file, and only then puts it in the target's place, in the best way there is.
+class ReplacingSink final : public Sink {
  public:
   /// `target` is `path` with its links resolved. Errors name `path`, which the user knows.
-  AtomicFileSink(fs::path path, fs::path target, const std::optional<struct stat>& old)
+  ReplacingSink(fs::path path, fs::path target, const std::optional<struct stat>& old,
+                Creation creation)
       : path_(std::move(path)),
         target_(std::move(target)),
+        old_(old),
+        creation_(creation),
         file_(platform::create_unnamed(target_.parent_path())) {
-    if (!file_) {
-      const fs::path name = fresh_name();
-      // Private until it has the old file's permissions.
-      file_ = Descriptor(checked_call("cannot create a file in the folder of", path_, [&] {
-        return ::open(name.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, old ? 0600 : 0666);
-      }));
-      temporary_.emplace(name);
+    if (!file_) create_named();
+    if (file_) {
+      inherit_permissions(file_);
+    } else {
+      file_ = create_scratch_file();
+      is_beside_target_ = false;
     }
-    if (old) inherit_permissions(*old);
   }
 
   bool can_seek() const override { return true; }
@@ -85,19 +97,15 @@ class AtomicFileSink final : public Sink {
       done = direct_->write(offset, bytes.first(bytes.size() / kAlignment * kAlignment));
     }
     if (done == bytes.size()) return;
-    while (done < bytes.size()) {
-      done += checked_call("cannot write", path_, [&] {
-        return ::pwrite(file_.get(), bytes.data() + done, bytes.size() - done,
-                        static_cast<off_t>(offset + done));
-      });
-    }
+    write_all_at(file_, offset + done, bytes.subspan(done), path_);
     if (bytes.size() >= kChunkBytes / 8) platform::start_writeback(file_, offset, bytes.size());
   }
 
   void commit() override {
-    sync(file_, path_);
+    if (is_beside_target_) sync(file_, path_);
     InterruptScope::poll_now();
-    publish();
+    const bool is_published = is_beside_target_ ? publish() : can_rename_ && copy_and_publish();
+    if (!is_published) copy_in_place();
     sync_folder(target_.parent_path());
   }
 
@@ -108,41 +116,128 @@ class AtomicFileSink final : public Sink {
            fmt::format("{}{:08x}{:08x}.tmp", kTemporaryPrefix, random(), random());
   }
 
-  void inherit_permissions(const struct stat& old) {
-    mode_t mode = old.st_mode & 0777;
-    // Only root may give a file away. If not even the group can be kept, the new group must not
-    // gain what the old one was allowed.
-    if (::fchown(file_.get(), old.st_uid, old.st_gid) != 0 &&
-        ::fchown(file_.get(), static_cast<uid_t>(-1), old.st_gid) != 0) {
-      mode &= ~mode_t{S_IRWXG} | (mode & S_IRWXO) << 3;
-    }
-    platform::copy_access_list(target_, file_);
-    // File systems without modes refuse this, and then there is nothing to keep.
-    ::fchmod(file_.get(), mode);
+  /// Empty if the folder takes no new files, but the target is there to be written.
+  Descriptor create_temporary(int access_mode) {
+    const fs::path name = fresh_name();
+    // Private until it has the old file's permissions.
+    Descriptor file(
+        ::open(name.c_str(), access_mode | O_CREAT | O_EXCL | O_CLOEXEC, old_ ? 0600 : 0666));
+    if (!file && !(old_ && is_not_allowed()))
+      platform::throw_errno("cannot create a file in the folder of", path_);
+    if (file) temporary_.emplace(name);
+    return file;
   }
 
-  void publish() {
+  /// Leaves `file_` empty unless the folder takes a file that is written in any order.
+  void create_named() {
+    file_ = create_temporary(O_RDWR);
+    if (!file_) return;
+    // One byte, out of order, finds that out.
+    if (::pwrite(file_.get(), "", 1, 1) == 1) {
+      checked_call("cannot write", path_,
+                   [&] { return ::ftruncate(file_.get(), 0) == 0 || is_not_allowed() ? 0 : -1; });
+      return;
+    }
+    if (!is_not_allowed()) platform::throw_errno("cannot write", path_);
+    file_.close();
+    const TemporaryName renamed(fresh_name());
+    can_rename_ = temporary_ && ::rename(temporary_->path().c_str(), renamed.path().c_str()) == 0;
+    temporary_.reset();
+  }
+
+  void inherit_permissions(const Descriptor& file) const {
+    if (!old_) return;
+    mode_t mode = old_->st_mode & 0777;
+    // Only root may give a file away. If not even the group can be kept, the new group must not
+    // gain what the old one was allowed.
+    if (::fchown(file.get(), old_->st_uid, old_->st_gid) != 0 &&
+        ::fchown(file.get(), static_cast<uid_t>(-1), old_->st_gid) != 0) {
+      mode &= ~mode_t{S_IRWXG} | (mode & S_IRWXO) << 3;
+    }
+    platform::copy_access_list(target_, file);
+    // File systems without modes refuse this, and then there is nothing to keep.
+    ::fchmod(file.get(), mode);
+  }
+
+  /// Gives the new file the target's name in one step. Returns false if the place cannot.
+  bool publish() {
     if (!temporary_) {
       // A link cannot replace a file, but where there is none it needs no temporary name at all.
-      if (platform::link_unnamed(file_, target_)) return;
+      if (platform::link_unnamed(file_, target_)) return true;
+      if (creation_ == Creation::IfAbsent) return fall_back("cannot create");
       const fs::path name = fresh_name();
-      if (!platform::link_unnamed(file_, name)) platform::throw_errno("cannot create", path_);
+      if (!platform::link_unnamed(file_, name)) return fall_back("cannot create");
       temporary_.emplace(name);
     }
-    checked_call("cannot replace", path_,
-                 [&] { return ::rename(temporary_->path().c_str(), target_.c_str()); });
+    const char* from = temporary_->path().c_str();
+    const int result = creation_ == Creation::IfAbsent ? ::link(from, target_.c_str())
+                                                       : ::rename(from, target_.c_str());
+    return result == 0 || fall_back("cannot replace");
+  }
+
+  /// After a failed call: false if there is another way to try, and else it throws.
+  bool fall_back(const char* action) const {
+    if (!is_not_allowed()) platform::throw_errno(action, path_);
+    return false;
+  }
+
+  bool copy_and_publish() {
+    Descriptor copy = create_temporary(O_WRONLY);
+    if (!copy) return false;
+    inherit_permissions(copy);
+    copy_to(std::move(copy));
+    return publish();
+  }
+
+  // The old file is lost from here on, so this is the last resort. A kill leaves a file that is cut
+  // short.
+  void copy_in_place() const {
+    const int flags =
+        O_WRONLY | O_CREAT | O_CLOEXEC | (creation_ == Creation::IfAbsent ? O_EXCL : O_TRUNC);
+    if (creation_ == Creation::Replace) require_room();
+    copy_to(Descriptor(
+        checked_call("cannot write", path_, [&] { return ::open(target_.c_str(), flags, 0666); })));
+  }
+
+  void require_room() const {
+    struct stat status{};
+    checked_call("cannot write", path_, [&] { return ::fstat(file_.get(), &status); });
+    std::error_code unknown;
+    const fs::space_info space = fs::space(target_, unknown);
+    if (!old_ || unknown || space.capacity == 0 ||
+        std::cmp_less_equal(status.st_size - old_->st_size, space.available))
+      return;
+    throw PathError("there is no room for it, so the old file stays", path_,
+                    std::errc::no_space_on_device);
+  }
+
+  /// Front to back, and not to be interrupted.
+  void copy_to(Descriptor copy) const {
+    Buffer buffer;
+    const auto chunk = buffer.take(kChunkBytes);
+    for (std::uint64_t offset = 0; const std::size_t count = read_at(file_, offset, chunk, path_);
+         offset += count) {
+      write_all(copy, chunk.first(count), path_);
+    }
+    sync(copy, path_);
+    // A mount of a bucket may upload the file only now.
+    if (!copy.close()) platform::throw_errno("cannot write", path_);
   }
 
   fs::path path_;
   fs::path target_;
+  std::optional<struct stat> old_;
+  Creation creation_;
   Descriptor file_;
+  bool is_beside_target_ = true;  ///< Whether `file_` is in the target's folder.
+  bool can_rename_ = false;       ///< Whether that folder has renames, if `file_` is elsewhere.
   std::optional<TemporaryName> temporary_;
   std::optional<DirectFile> direct_;
 };
 
 }  // namespace
 
-std::unique_ptr<Sink> open_sink(const fs::path& path) {
+std::unique_ptr<Sink> open_sink(const fs::path& path, Creation creation) {
   std::optional<struct stat> old(std::in_place);
   if (::stat(path.c_str(), &*old) != 0) {
     if (errno != ENOENT || path.empty()) platform::throw_errno("cannot open", path);
@@ -161,17 +256,7 @@ std::unique_ptr<Sink> open_sink(const fs::path& path) {
   if (old && ::faccessat(AT_FDCWD, target.c_str(), W_OK, AT_EACCESS) != 0) {
     platform::throw_errno("cannot write", path);
   }
-  return std::make_unique<AtomicFileSink>(path, std::move(target), old);
-}
-
-void write_whole(Sink& sink, std::string_view bytes) {
-  sink.reserve(bytes.size());
-  sink.write(0, std::as_bytes(std::span(bytes)));
-  sink.commit();
-}
-
-void write_whole_file(const fs::path& path, std::string_view bytes) {
-  write_whole(*open_sink(path), bytes);
+  return std::make_unique<ReplacingSink>(path, std::move(target), old, creation);
 }
 
 }  // namespace tensorkeep

@@ -5,9 +5,12 @@
 #include <algorithm>
 #include <optional>
 
+#include <fmt/format.h>
+
 #include "io/posix/direct_file.hpp"
+#include "io/posix/fault_guard.hpp"
+#include "io/posix/files.hpp"
 #include "io/posix/syscall.hpp"
-#include "io/source.hpp"
 #include "tensorkeep/error.hpp"
 
 namespace tensorkeep {
@@ -16,12 +19,10 @@ namespace {
 namespace fs = std::filesystem;
 using platform::Descriptor;
 
-std::atomic<std::uint64_t> bytes_read = 0;
-
 class FileSource final : public Source {
  public:
-  FileSource(Descriptor file, std::uint64_t size, fs::path path)
-      : file_(std::move(file)), size_(size), path_(std::move(path)) {
+  FileSource(Descriptor file, std::uint64_t size, fs::path path, std::string version)
+      : file_(std::move(file)), size_(size), path_(std::move(path)), version_(std::move(version)) {
     if (size < DirectFile::kSmallestFile) return;
     direct_.emplace(file_, O_RDONLY);
     cache_.emplace(file_, size);
@@ -30,18 +31,13 @@ class FileSource final : public Source {
 
   std::uint64_t size() const override { return size_; }
   Access access() const override { return access_; }
+  std::string version() const override { return version_; }
   int descriptor() const override { return file_.get(); }
 
  private:
   std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const override {
-    std::size_t count = read_direct(offset, out);
-    if (count == 0) {
-      count = checked_call("cannot read", path_, [&] {
-        return ::pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset));
-      });
-    }
-    bytes_read += count;
-    return count;
+    const std::size_t count = read_direct(offset, out);
+    return count > 0 ? count : read_at(file_, offset, out, path_);
   }
 
   // Neither records nor tensors are aligned to pages, so direct reads pass through a buffer.
@@ -66,16 +62,47 @@ class FileSource final : public Source {
   Descriptor file_;
   std::uint64_t size_;
   fs::path path_;
+  std::string version_;
   Access access_ = Access::Parallel;
   mutable std::optional<DirectFile> direct_;
   std::optional<platform::CacheProbe> cache_;
 };
 
+/// For when descriptors are short. It is slower, but holds on to the file just as well.
+class MappedSource final : public Source {
+ public:
+  MappedSource(platform::Mapping mapping, std::string version)
+      : mapping_(std::move(mapping)), version_(std::move(version)) {}
+
+  std::uint64_t size() const override { return mapping_.bytes().size(); }
+  std::string version() const override { return version_; }
+
+ private:
+  std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const override {
+    const auto bytes = mapping_.bytes().subspan(offset, std::min(out.size(), kChunkBytes));
+    // It faults if the file has been truncated.
+    const bool is_there = FaultGuard().attempt([&] { std::ranges::copy(bytes, out.begin()); });
+    mapping_.release(offset, bytes.size());
+    return is_there ? bytes.size() : 0;
+  }
+
+  platform::Mapping mapping_;
+  std::string version_;
+};
+
 SourcePtr source_of(Descriptor file, const fs::path& path) {
   struct stat status{};
   checked_call("cannot open", path, [&] { return ::fstat(file.get(), &status); });
+  if (S_ISDIR(status.st_mode)) throw PathError("it is a folder", path, std::errc::is_a_directory);
   if (S_ISREG(status.st_mode)) {
-    return std::make_shared<FileSource>(std::move(file), status.st_size, path);
+    std::string version = fmt::format("{} {} {}.{}", status.st_ino, status.st_size,
+                                      status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+    if (!platform::has_descriptors_to_spare()) {
+      if (auto mapping = platform::Mapping::to_read(file.get(), status.st_size)) {
+        return std::make_shared<MappedSource>(std::move(mapping), std::move(version));
+      }
+    }
+    return std::make_shared<FileSource>(std::move(file), status.st_size, path, std::move(version));
   }
   return spool([&](std::span<std::byte> out) {
     return checked_call("cannot read", path,
@@ -95,37 +122,25 @@ SourcePtr open_descriptor(int descriptor, const fs::path& name) {
   return source_of(Descriptor(checked_call("cannot open", name, duplicate)), name);
 }
 
-SourcePtr open_regular_file(const fs::path& path) {
-  // One look, since another process may remove the file between two.
-  const fs::file_status status = fs::status(path);
-  if (fs::exists(status) && !fs::is_regular_file(status))
-    throw FormatError("it is not a regular file");
-  return open_source(path);
-}
-
-bool is_inside_folder(std::string_view name) {
-  const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string_view::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
-}
-
-std::uint64_t bytes_read_from_files() { return bytes_read; }
-
-SourcePtr spool(const std::function<std::size_t(std::span<std::byte>)>& read) {
-  const fs::path directory = fs::temp_directory_path();
-  std::string name = directory / "tensorkeep-XXXXXX";
-  Descriptor file(checked_call("cannot create a temporary file", directory,
+Descriptor create_scratch_file() {
+  const fs::path folder = fs::temp_directory_path();
+  std::string name = folder / "tensorkeep-XXXXXX";
+  Descriptor file(checked_call("cannot create a temporary file", folder,
                                [&] { return ::mkostemp(name.data(), O_CLOEXEC); }));
   fs::remove(name);
+  return file;
+}
+
+SourcePtr spool(const std::function<std::size_t(std::span<std::byte>)>& read) {
+  const fs::path folder = fs::temp_directory_path();
+  Descriptor file = create_scratch_file();
   Buffer buffer;
   const auto chunk = buffer.take(kChunkBytes / 4);
-  std::uint64_t size = 0;
   while (const std::size_t count = read(chunk)) {
-    write_all(file, chunk.first(count), directory);
-    size += count;
+    write_all(file, chunk.first(count), folder);
     InterruptScope::poll();
   }
-  return std::make_shared<FileSource>(std::move(file), size, directory);
+  return source_of(std::move(file), folder);
 }
 
 }  // namespace tensorkeep

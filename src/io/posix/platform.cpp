@@ -2,9 +2,11 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <fstream>
@@ -23,16 +25,55 @@ namespace tensorkeep::platform {
 
 namespace fs = std::filesystem;
 
-Descriptor::~Descriptor() {
-  if (fd_ >= 0) ::close(fd_);
+namespace {
+
+std::atomic<std::size_t> open_descriptors = 0;
+
+std::size_t page_size() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+}  // namespace
+
+Descriptor::Descriptor(int fd) : fd_(fd) {
+  if (fd_ >= 0) ++open_descriptors;
+}
+
+Descriptor::~Descriptor() { close(); }
+
+bool Descriptor::close() {
+  if (fd_ < 0) return true;
+  --open_descriptors;
+  return ::close(std::exchange(fd_, -1)) == 0 || errno == EINTR;
+}
+
+bool has_descriptors_to_spare() {
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_NOFILE, &limit) != 0 || open_descriptors < limit.rlim_cur / 4;
+}
+
+Mapping::Mapping(int descriptor, std::uint64_t size, int protection, int flags) {
+  void* address = ::mmap(nullptr, size, protection, flags, descriptor, 0);
+  if (address != MAP_FAILED) bytes_ = {static_cast<std::byte*>(address), size};
+}
+
+Mapping Mapping::to_read(int descriptor, std::uint64_t size) {
+  return {descriptor, size, PROT_READ, MAP_SHARED};
+}
+
+Mapping Mapping::copy_on_write(int descriptor, std::uint64_t size) {
+  return {descriptor, size, PROT_READ | PROT_WRITE, MAP_PRIVATE};
+}
+
+Mapping::~Mapping() {
+  if (!bytes_.empty()) ::munmap(bytes_.data(), bytes_.size());
+}
+
+void Mapping::release(std::uint64_t offset, std::uint64_t size) const {
+  const std::uint64_t skip = offset % page_size();
+  ::madvise(bytes_.data() + offset - skip, size + skip, MADV_DONTNEED);
 }
 
 void throw_errno(const std::string& action, const fs::path& path) {
   throw fs::filesystem_error(action, path, std::error_code(errno, std::generic_category()));
-}
-
-CacheProbe::~CacheProbe() {
-  if (!mapping_.empty()) ::munmap(mapping_.data(), mapping_.size());
 }
 
 #ifdef __linux__
@@ -50,8 +91,6 @@ bool portable_only() {
 std::string proc_path(const Descriptor& file) {
   return "/proc/self/fd/" + std::to_string(file.get());
 }
-
-std::size_t page_size() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
 
 // Advice covers whole pages, so it is given for those that lie entirely inside `memory`.
 void advise(std::span<std::byte> memory, int advice) {
@@ -103,6 +142,11 @@ bool preallocate(const Descriptor& file, std::uint64_t size) {
   return errno != ENOSPC && errno != EDQUOT && errno != EFBIG;
 }
 
+void punch_hole(const Descriptor& file, std::uint64_t offset, std::uint64_t size) {
+  ::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+              static_cast<off_t>(size));
+}
+
 void start_writeback(const Descriptor& file, std::uint64_t offset, std::uint64_t size) {
   if (portable_only()) return;
   ::sync_file_range(file.get(), static_cast<off_t>(offset), static_cast<off_t>(size),
@@ -121,19 +165,17 @@ void copy_access_list(const fs::path& from, const Descriptor& to) {
 }
 
 CacheProbe::CacheProbe(const Descriptor& file, std::uint64_t size) {
-  if (portable_only()) return;
-  void* address = ::mmap(nullptr, size, PROT_NONE, MAP_SHARED, file.get(), 0);
-  if (address != MAP_FAILED) mapping_ = {static_cast<std::byte*>(address), size};
+  if (!portable_only()) mapping_ = Mapping::to_read(file.get(), size);
 }
 
 bool CacheProbe::is_cached(std::uint64_t offset, std::uint64_t size) const {
-  if (mapping_.empty()) return true;
+  if (!mapping_) return true;
   constexpr std::uint64_t kSamples = 5;
   std::uint64_t cached = 0;
   for (std::uint64_t i = 0; i < kSamples; ++i) {
     const std::uint64_t at = offset + size / (2 * kSamples) * (2 * i + 1);
     unsigned char status = 1;
-    ::mincore(mapping_.data() + at - at % page_size(), 1, &status);
+    ::mincore(mapping_.bytes().data() + at - at % page_size(), 1, &status);
     cached += status & 1U;
   }
   return cached > kSamples / 2;
@@ -166,6 +208,7 @@ Descriptor create_unnamed(const fs::path&) { return {}; }
 bool link_unnamed(const Descriptor&, const fs::path&) { return false; }
 bool is_descriptor_link(const fs::path&) { return false; }
 bool preallocate(const Descriptor&, std::uint64_t) { return true; }
+void punch_hole(const Descriptor&, std::uint64_t, std::uint64_t) {}
 void start_writeback(const Descriptor&, std::uint64_t, std::uint64_t) {}
 void copy_access_list(const fs::path&, const Descriptor&) {}
 CacheProbe::CacheProbe(const Descriptor&, std::uint64_t) {}

@@ -15,7 +15,7 @@ namespace tensorkeep::platform {
 class Descriptor {
  public:
   Descriptor() = default;
-  explicit Descriptor(int fd) : fd_(fd) {}
+  explicit Descriptor(int fd);
   Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
     std::swap(fd_, other.fd_);
@@ -23,11 +23,44 @@ class Descriptor {
   }
   ~Descriptor();
 
+  /// Closes it now, and returns false, with errno set, if that reports a failed write.
+  bool close();
+
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 
  private:
   int fd_ = -1;
+};
+
+/// Whether those that are open now are under a quarter of the process's limit.
+bool has_descriptors_to_spare();
+
+/// The start of a file in memory. It keeps the file, and needs no descriptor.
+class Mapping {
+ public:
+  /// Each is empty, with errno set, if the file cannot be mapped.
+  static Mapping to_read(int descriptor, std::uint64_t size);
+  static Mapping copy_on_write(int descriptor, std::uint64_t size);
+
+  Mapping() = default;
+  Mapping(Mapping&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  Mapping& operator=(Mapping&& other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Mapping();
+
+  std::span<std::byte> bytes() const { return bytes_; }
+  explicit operator bool() const { return !bytes_.empty(); }
+
+  /// Gives back the pages of a range that has been read. The next read maps them again.
+  void release(std::uint64_t offset, std::uint64_t size) const;
+
+ private:
+  Mapping(int descriptor, std::uint64_t size, int protection, int flags);
+
+  std::span<std::byte> bytes_;
 };
 
 /// Throws errno as a filesystem_error. `action` reads like "cannot open".
@@ -51,6 +84,9 @@ bool is_descriptor_link(const std::filesystem::path& link);
 /// Sets disk space aside. Returns false, with errno set, only if the space cannot be had.
 bool preallocate(const Descriptor& file, std::uint64_t size);
 
+/// Frees the disk space of a range, which then reads as zeros.
+void punch_hole(const Descriptor& file, std::uint64_t offset, std::uint64_t size);
+
 /// Starts writing a range to disk, without waiting.
 void start_writeback(const Descriptor& file, std::uint64_t offset, std::uint64_t size);
 
@@ -61,15 +97,12 @@ void copy_access_list(const std::filesystem::path& from, const Descriptor& to);
 class CacheProbe {
  public:
   CacheProbe(const Descriptor& file, std::uint64_t size);
-  CacheProbe(const CacheProbe&) = delete;
-  CacheProbe& operator=(const CacheProbe&) = delete;
-  ~CacheProbe();
 
   /// Whether most of the range is cached, by a sample. True if there is no way to tell.
   bool is_cached(std::uint64_t offset, std::uint64_t size) const;
 
  private:
-  std::span<std::byte> mapping_;
+  Mapping mapping_;
 };
 
 /// Asks for huge pages behind memory that is about to be filled.

@@ -22,10 +22,12 @@ auto checked_call(const char* action, const std::filesystem::path& path, const C
   }
 }
 
-/// Pipes, and some file systems, have nothing to sync and say so with EINVAL.
+/// Pipes, and some file systems, have nothing to sync and say so.
 inline void sync(const platform::Descriptor& file, const std::filesystem::path& path) {
-  checked_call("cannot sync", path,
-               [&] { return ::fsync(file.get()) == 0 || errno == EINVAL ? 0 : -1; });
+  checked_call("cannot sync", path, [&] {
+    return ::fsync(file.get()) == 0 || errno == EINVAL || errno == ENOSYS || errno == ENOTSUP ? 0
+                                                                                              : -1;
+  });
 }
 
 /// Writes all of `bytes` at the file's position.
@@ -37,6 +39,24 @@ inline void write_all(const platform::Descriptor& file, std::span<const std::byt
     // A signal that arrives after the first byte shows only as a short write.
     if (!bytes.empty()) InterruptScope::poll_now();
   }
+}
+
+inline void write_all_at(const platform::Descriptor& file, std::uint64_t offset,
+                         std::span<const std::byte> bytes, const std::filesystem::path& path) {
+  for (std::size_t done = 0; done < bytes.size();) {
+    done += checked_call("cannot write", path, [&] {
+      return ::pwrite(file.get(), bytes.data() + done, bytes.size() - done,
+                      static_cast<off_t>(offset + done));
+    });
+  }
+}
+
+/// Reads the start of `out`, and returns how much that is: 0 at the end of the file.
+inline std::size_t read_at(const platform::Descriptor& file, std::uint64_t offset,
+                           std::span<std::byte> out, const std::filesystem::path& path) {
+  return checked_call("cannot read", path, [&] {
+    return ::pread(file.get(), out.data(), out.size(), static_cast<off_t>(offset));
+  });
 }
 
 }  // namespace tensorkeep

@@ -1,0 +1,13 @@
+# The commands see the public headers alone. The program and the Python extension both run them.
+add_library(tensorkeep_commands STATIC arguments.cpp file_commands.cpp store_commands.cpp terminal.cpp)
+target_include_directories(tensorkeep_commands INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(tensorkeep_commands PUBLIC tensorkeep PRIVATE tensorkeep_settings CLI11::CLI11)
+
+if(TENSORKEEP_COMMAND)
+  add_executable(tensorkeep_cli main.cpp)
+  set_target_properties(tensorkeep_cli PROPERTIES
+    OUTPUT_NAME tensorkeep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  target_compile_definitions(tensorkeep_cli PRIVATE
+    TENSORKEEP_COMMAND_WITH_DRIVERS="$<$<BOOL:${TENSORKEEP_PYTHON}>:tensorkeep-with-drivers>")
+  target_link_libraries(tensorkeep_cli PRIVATE tensorkeep_commands tensorkeep_settings)
+endif()

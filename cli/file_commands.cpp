@@ -1,0 +1,72 @@
+#include <algorithm>
+
+#include "commands.hpp"
+#include "tensorkeep/text.hpp"
+
+namespace tensorkeep::cli {
+namespace {
+
+template <class Action>
+decltype(auto) about(const Address& address, const Action& action) {
+  try {
+    return action();
+  } catch (Error& error) {
+    error.set_file(printable(address.label()));
+    throw;
+  }
+}
+
+File open_converted(const Address& address, const Conversion& conversion) {
+  File file = open(address);
+  about(address, [&] { convert(file.graph, conversion); });
+  return file;
+}
+
+}  // namespace
+
+int show(const Options& options) {
+  const File file = open(options.input);
+  const std::string report = about(options.input, [&] {
+    if (options.html)
+      return render_html_page(file,
+                              std::filesystem::path(options.input.label()).filename().string());
+    return options.json ? file_json(file, options.show)
+                        : render_file(file, options.show, output_style());
+  });
+  if (const Address& page = options.other; page.folder) {
+    write_whole(*page.folder->create(page.name, Directory::Creation::Replace), report);
+  } else {
+    options.print(report);
+  }
+  return kFine;
+}
+
+int verify(const Options& options) {
+  const std::vector<Verdict> verdicts = verify(options.input);
+  const std::string label = options.input.label();
+  options.print(options.json ? verdicts_json(verdicts, label)
+                             : render_verdicts(verdicts, label, output_style()));
+  const auto has = [&](Verdict::Status status) {
+    return std::ranges::count(verdicts, status, &Verdict::status) > 0;
+  };
+  if (has(Verdict::Status::Damaged)) return kDiffersOrDamaged;
+  return has(Verdict::Status::NotChecked) ? kFailed : kFine;
+}
+
+int diff(const Options& options) {
+  const File before = open_converted(options.input, options.conversion);
+  const File after = open_converted(options.other, options.conversion);
+  const std::vector<Difference> differences = diff(before.root(), after.root());
+  options.print(options.json ? differences_json(differences)
+                             : render_differences(differences, output_style()));
+  return differences.empty() ? kFine : kDiffersOrDamaged;
+}
+
+int convert(const Options& options) {
+  const ConversionReport report =
+      convert(options.input, options.other, options.conversion, options.output);
+  options.print(options.json ? conversion_json(report) : render_conversion(report));
+  return kFine;
+}
+
+}  // namespace tensorkeep::cli

@@ -1,0 +1,65 @@
+#include "tensorkeep/convert.hpp"
+
+#include "api/files.hpp"
+#include "base/context.hpp"
+#include "folders/sharded.hpp"
+#include "model/weights.hpp"
+
+namespace tensorkeep {
+namespace {
+
+bool means_folder(const Address& address, const Output& output) {
+  if (address.step) return false;
+  if (address.name.empty() ||
+      (output.max_shard_size > 0 && !std::filesystem::path(address.name).has_extension()))
+    return true;
+  const std::optional<Directory::Status> status = address.folder->status(address.name);
+  return status && status->kind == Directory::Status::Kind::Folder;
+}
+
+/// Returns the locations of the files.
+std::vector<std::string> write_output(File& file, Address to, const Output& output) {
+  const bool is_folder = means_folder(to, output);
+  const Format format =
+      output.format.value_or(is_folder ? Format::Safetensors : format_for(to.name));
+  if (format == Format::Safetensors && has_arrays_for_weights(file.root())) {
+    throw FormatError(
+        "its weights are NumPy arrays, which no other reader of safetensors would find until they "
+        "are made tensors",
+        Remedy::Action::TakeWeights);
+  }
+  if (is_folder) {
+    to = {to.as_folder(),
+          format == Format::Safetensors ? "model.safetensors" : "pytorch_model.bin"};
+    to.folder->make();
+  }
+  require_file_address(to);
+  if (output.max_shard_size == 0) {
+    write_file(
+        file.root(), format,
+        [&] { return to.folder->create(to.name, Directory::Creation::Replace); }, file.metadata);
+    return {to.label()};
+  }
+  std::vector<std::string> files =
+      write_sharded(file.graph, *to.folder, to.name, format, output.max_shard_size, file.metadata);
+  for (std::string& name : files) name = to.folder->location(name);
+  return files;
+}
+
+}  // namespace
+
+ConversionReport convert(const Address& from, const Address& to, const Conversion& conversion,
+                         const Output& output) {
+  File file = open(from);
+  return in_file(from.label(), [&] {
+    if (file.format == Format::TorchScript && !conversion.weights) {
+      throw FormatError("it is a TorchScript archive, whose code cannot be converted",
+                        Remedy::Action::TakeWeights);
+    }
+    ConversionReport report = convert(file.graph, conversion);
+    report.files = write_output(file, to, output);
+    return report;
+  });
+}
+
+}  // namespace tensorkeep

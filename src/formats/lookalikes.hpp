@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string_view>
+
+namespace tensorkeep {
+
+/// Whether a file with this head may be a JSON object, as an index of shards is.
+bool starts_as_json(std::string_view head);
+
+/// Throws FormatError, saying what the file is, if it is one of the things that turn up under a
+/// checkpoint's name.
+void refuse_lookalike(std::string_view head);
+
+}  // namespace tensorkeep
