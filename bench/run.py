@@ -13,8 +13,9 @@ import files
 import gpu
 import others
 import remote
-import store
 from measure import Row
+
+import store
 
 
 def describe(row: Row) -> str:

@@ -9,14 +9,14 @@ from pathlib import Path
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_LOGGING_LEVEL": "WARNING"}
 
 import mlflow
-import model as model_code
 import torch
 from flytekit import task, workflow
-from model import Classifier, make_points
 from with_flytekit import evaluate, export, sample, train
 
+import model as model_code
 import tensorkeep as tk
 import tensorkeep.mlflow
+from model import Classifier, make_points
 
 # It imports neither the model's class nor anything else of this folder.
 PREDICT = """

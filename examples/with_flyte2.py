@@ -1,10 +1,10 @@
 """Train, evaluate and resume, as a Flyte 2 run. Run this file to run it locally."""
 
 import flyte
-from model import Classifier, accuracy, fit, make_points
 from torch import Tensor
 
 import tensorkeep as tk
+from model import Classifier, accuracy, fit, make_points
 from tensorkeep.flyte2 import load_checkpoint, report, save_checkpoint
 
 env = flyte.TaskEnvironment("circle")

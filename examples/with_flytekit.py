@@ -1,10 +1,10 @@
 """Train, evaluate and resume, as a flytekit workflow. Run this file to run it locally."""
 
 from flytekit import task, workflow
-from model import Classifier, accuracy, fit, make_points
 from torch import Tensor
 
 import tensorkeep as tk
+from model import Classifier, accuracy, fit, make_points
 from tensorkeep.flyte import Hashed, load_checkpoint, save_checkpoint
 
 

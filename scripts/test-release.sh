@@ -51,7 +51,8 @@ check_oldest_torch() {
   local newer='uint16 or uint32 or uint64 or jagged or hook or crcs or compute_offsets or outside_its_memory'
   local others='hf_ or peft or lightning or state_dict_tied or every_protocol_and_container'
   $python -m pytest -q -k "not ($newer or (zoo and buffer) or $others)" \
-    tests/python/test_{checkpoint,damage,modules,properties,reading,saving,trust,zoo}.py
+    tests/python/formats/test_{damage,properties,reading,saving,zoo}.py \
+    tests/python/model/test_{checkpoint,modules}.py tests/python/trust/test_trust.py
 }
 
 [ $# -gt 0 ] || set -- wheel sdist git missing_library oldest_torch

@@ -8,4 +8,4 @@ python_version=$(.venv/bin/python -c 'import sys; print(*sys.version_info[:2], s
 conda_environment .venv-vision "python=$python_version" pip pytorch-cpu torchvision timm pytest || exit 0
 .venv-vision/bin/python -m pip --disable-pip-version-check --quiet install \
   --root-user-action=ignore --force-reinstall --no-deps --no-index build/dist/*.whl
-.venv-vision/bin/python -m pytest -q tests/python/test_zoo.py -k 'torchvision or timm'
+.venv-vision/bin/python -m pytest -q tests/python/formats/test_zoo.py -k 'torchvision or timm'

@@ -53,7 +53,8 @@ def python_command(script, *args):
 
 
 def child_environment(**extra):
-    paths = [str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])]
+    folders = sorted({str(test.parent) for test in HERE.glob("*/test_*.py")})
+    paths = [str(HERE), *folders, *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | extra
 
 
