@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tensorkeep import _core
-from tensorkeep._errors import CorruptError
+from tensorkeep._errors import CorruptError, UnsavableError
 from tensorkeep._torch import _devices
 from tensorkeep._torch._buffers import dtype_named, view_of
 from tensorkeep._trust._opaque import Opaque, opaque_object
@@ -110,6 +110,13 @@ def _require(condition: Tensor | bool, problem: str) -> None:
 
 def require_loadable(tensor: Tensor) -> None:
     """torch lets a sparse tensor be made with indices that a load would refuse."""
+    try:
+        _check_indices(tensor)
+    except (RuntimeError, CorruptError) as error:
+        raise UnsavableError(f"it is not a valid sparse tensor: {error}") from None
+
+
+def _check_indices(tensor: Tensor) -> None:
     if tensor.layout == torch.sparse_coo:
         _checked_coo(tensor.shape, tensor._indices(), tensor._values())
     elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):

@@ -341,7 +341,7 @@ def test_a_sparse_tensor_that_would_not_load_is_not_saved():
     coo = torch.sparse_coo_tensor([[5]], [1.0], (2,), check_invariants=False)
     csr = torch.sparse_csr_tensor([0, 1], [5], [1.0], (1, 2), check_invariants=False)
     for tensor in (coo, csr):
-        with pytest.raises(tk.UnsavableError, match="cannot save"):
+        with pytest.raises(tk.UnsavableError, match="'v': it is not a valid sparse"):
             saved({"v": tensor})
 
 
