@@ -49,7 +49,7 @@ void as_record(std::string_view input) {
   const bool is_difference = (input[0] & 1) != 0;
   std::string record;
   store::encode(content, is_difference ? chunk : std::span<std::byte>(),
-                store::words_of(
+                store::element_layout_of(
                     all_dtypes()[static_cast<std::uint8_t>(input[1]) % all_dtypes().size()].dtype),
                 record);
   store::decode(record, is_difference, chunk);

@@ -221,11 +221,12 @@ class Capturer {
   // Most tensors are described here, at a fraction of the cost of their __reduce_ex__.
   bool fill_ordinary_tensor(Node& node, nb::handle value) {
     if (!torch_) return false;
-    const bool is_parameter = value.type().is(torch_->parameter);
-    if (!is_parameter && !value.type().is(torch_->tensor)) return false;
+    const TorchSupport& torch = *torch_;
+    const bool is_parameter = value.type().is(torch.parameter);
+    if (!is_parameter && !value.type().is(torch.tensor)) return false;
     const bool is_cpu = is_true(value.attr(names_.is_cpu));
     if (!(is_cpu || is_true(value.attr(names_.is_cuda))) ||
-        !value.attr(names_.layout).is(torch_->strided) || is_true(value.attr(names_.is_nested))) {
+        !value.attr(names_.layout).is(torch.strided) || is_true(value.attr(names_.is_nested))) {
       return false;
     }
     const DType dtype = dtype_of(value.attr(names_.dtype));
@@ -238,7 +239,7 @@ class Capturer {
                   .shape = to_shape(nb::object(value.attr(names_.shape))),
                   .strides = to_shape(value.attr(names_.stride)()),
                   .offset = nb::cast<std::int64_t>(value.attr(names_.storage_offset)())};
-    const Captured& captured = storage_of(*torch_, value.attr(names_.untyped_storage)(), is_cpu);
+    const Captured& captured = storage_of(torch, value.attr(names_.untyped_storage)(), is_cpu);
     tensor.storage = captured.storage;
     tensor.device = captured.device;
     check_bounds(tensor);

@@ -101,12 +101,12 @@ inline std::string to_utf8(nb::handle text) {
 /// A name from a file as a str, whatever its bytes are.
 inline nb::str to_str(std::string_view utf8) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size follows it.
-  return nb::borrow<nb::str>(
-      checked(PyUnicode_DecodeUTF8(utf8.data(), std::ssize(utf8), "backslashreplace")));
+  PyObject* text = PyUnicode_DecodeUTF8(utf8.data(), std::ssize(utf8), "backslashreplace");
+  return nb::borrow<nb::str>(checked(text));
 }
 
 inline IntTuple to_tuple(const Shape& numbers) {
-  nb::object tuple = checked(PyTuple_New(std::ssize(numbers)));
+  const nb::object tuple = checked(PyTuple_New(std::ssize(numbers)));
   for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i) {
     PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
   }

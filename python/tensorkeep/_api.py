@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from tensorkeep import _core
-from tensorkeep._errors import MismatchError, about
+from tensorkeep._errors import MismatchError, naming_file
 from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _files
 from tensorkeep._io._files import File
@@ -49,7 +49,7 @@ def save(
     notes = dict(metadata or {})
     if not all(isinstance(text, str) for text in (*notes, *notes.values())):
         raise TypeError("the keys and values of metadata must be strings")
-    with about(_files.name_of(f)):
+    with naming_file(_files.name_of(f)):
         _files.write(capture(obj), f, storage_options, notes, format)
 
 

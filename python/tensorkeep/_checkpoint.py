@@ -16,7 +16,7 @@ from tensorkeep._trust import _instances
 if TYPE_CHECKING:
     from torch import nn
 
-    from tensorkeep._torch._borrow import Loan
+    from tensorkeep._torch._borrow import BorrowedTensor
     from tensorkeep._trust._policy import Policy
 
 M = TypeVar("M", bound="nn.Module")
@@ -65,12 +65,12 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         if hasattr(loss, "detach"):
             loss = loss.detach().clone()
         given = dict(zip(_FIELDS, (*states, epoch, step, loss, extra), strict=True))
-        self._loans: list[Loan] = []
+        self._borrowed: list[BorrowedTensor] = []
         # For each state that came from a file, the names in it that are neither data nor trusted.
         self._beyond_data: dict[str, set[str]] = {}
 
         def borrow(tensor: Any) -> Any:
-            self._loans.append(_borrow.Loan(tensor))
+            self._borrowed.append(_borrow.BorrowedTensor(tensor))
             return tensor
 
         self._fields: dict[str, Any] = _borrow.map_tensors(
@@ -122,10 +122,10 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         """A copy that owns its tensors, and so stays valid while training goes on."""
         from tensorkeep._torch._borrow import clone_all
 
-        self._check_loans()
+        self._check_borrowed()
         copy = object.__new__(Checkpoint)
         copy._fields, copy._values = clone_all((self._fields, self._values))
-        copy._record_class, copy._notes, copy._loans = self._record_class, self._notes, []
+        copy._record_class, copy._notes, copy._borrowed = self._record_class, self._notes, []
         copy._beyond_data = self._beyond_data
         return copy
 
@@ -144,7 +144,7 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         from tensorkeep._graph import _weights
         from tensorkeep._torch import _borrow, _into, _rng
 
-        self._check_loans()
+        self._check_borrowed()
         for name, target in zip(_STATE_DICTS, (module, optimizer, scheduler), strict=True):
             if target is None:
                 continue
@@ -203,23 +203,23 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         return f"<tensorkeep.Checkpoint {_core.printable(text)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # For copy.deepcopy and multiprocessing. A loan means nothing to a copy.
-        self._check_loans()
-        return object.__new__, (Checkpoint,), {**vars(self), "_loans": []}
+        # For copy.deepcopy and multiprocessing. A copy has borrowed nothing.
+        self._check_borrowed()
+        return object.__new__, (Checkpoint,), {**vars(self), "_borrowed": []}
 
     def _flat(self) -> dict[str, Any]:
         reserved = {*self._fields, *_STATE_DICTS, _core.CHECKPOINT_KEY}
         return self._fields | {k: v for k, v in (self._values or {}).items() if k not in reserved}
 
-    def _check_loans(self) -> None:
-        if any(loan.has_changed() for loan in self._loans):
+    def _check_borrowed(self) -> None:
+        if any(tensor.has_changed() for tensor in self._borrowed):
             raise UnsavableError(
                 "its tensors have changed since this Checkpoint was made",
                 remedy="Make it just before saving, or keep checkpoint.snapshot()",
             )
 
     def _form(self) -> _core.CheckpointForm:
-        self._check_loans()
+        self._check_borrowed()
         return _core.CheckpointForm(
             fields=self._fields,
             hyperparameters=self._values,
@@ -231,7 +231,7 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
     @staticmethod
     def _from_saved(saved: _core.SavedCheckpoint, policy: Policy) -> Checkpoint:
         checkpoint = object.__new__(Checkpoint)
-        checkpoint._loans, checkpoint._fields, checkpoint._values = (
+        checkpoint._borrowed, checkpoint._fields, checkpoint._values = (
             [],
             saved.fields,
             saved.hyperparameters,

@@ -82,7 +82,7 @@ class UnsavableError(Error, pickle.PicklingError):
 
 
 @contextmanager
-def about(file: str) -> Iterator[None]:
+def naming_file(file: str) -> Iterator[None]:
     """Name the file in any of our errors. One that it names already is a place within this one."""
     try:
         yield

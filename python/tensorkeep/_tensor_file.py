@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tensorkeep import _core
-from tensorkeep._errors import CorruptError, about
+from tensorkeep._errors import CorruptError, naming_file
 from tensorkeep._io import _files
 from tensorkeep._io._urls import StorageOptions
 from tensorkeep._loading import materialize
@@ -59,7 +59,7 @@ class TensorFile(Mapping[str, "Tensor"]):
 
     def __getitem__(self, path: str) -> Tensor:
         node = self._open_nodes()[path]
-        with about(self._name):
+        with naming_file(self._name):
             values = _core.plain_values(node, {path: node})
             tensor: Tensor = materialize(values, Policy(), self._map_location)[path]
         return tensor

@@ -24,7 +24,7 @@ from mlflow.utils.requirements_utils import _get_pinned_requirement
 from torch import nn
 
 from tensorkeep import _api, _core
-from tensorkeep._errors import FormatError, about
+from tensorkeep._errors import FormatError, naming_file
 from tensorkeep._io import _files
 from tensorkeep._mlflow import _module
 from tensorkeep._mlflow._code import LoggedCode
@@ -184,7 +184,7 @@ def load_model(
     with _fetched(model_uri, dst_path, keep=trust_code) as folder:
         flavors = _flavors(folder)
         ours, code = flavors.get(FLAVOR_NAME), LoggedCode(folder / _CODE)
-        with about(_core.printable(os.fspath(model_uri))):
+        with naming_file(_core.printable(os.fspath(model_uri))):
             code.check_against_imported(cls.__module__ if cls else None)
         rename = dict(rename or {})
         if trust_code:

@@ -109,13 +109,13 @@ class Respeller {
   // torch has added tables of hooks and settings over the years, and adds them to an old module as
   // it loads it.
   void respell_module(Node& node) {
-    Object& object = *node.as<Object>();
+    const Object& object = *node.as<Object>();
     if (!object.state || !respelled_.insert(*object.state)) return;
     Dict& attributes = *object.state->as<Dict>();
     std::erase_if(attributes.pairs, is_unused_bookkeeping);
     const std::string_view module =
         object.callee_name() ? object.callee_name()->module : std::string_view();
-    const auto set_default = [&](std::string_view name, auto value) {
+    const auto set_default = [&](std::string_view name, const auto& value) {
       if (!attributes.find(name))
         attributes.pairs.emplace_back(graph_.text(name), graph_.add(value));
     };

@@ -108,7 +108,8 @@ CheckpointContent adopt_as_checkpoint(const Dict& dict) {
   CheckpointContent content;
   Pairs others;
   for (const auto& pair : dict.pairs) {
-    (reserved.contains(key_of(*pair.first)) ? content.fields : others).push_back(pair);
+    Pairs& group = reserved.contains(key_of(*pair.first)) ? content.fields : others;
+    group.push_back(pair);
   }
   if (!others.empty()) content.hyperparameters = std::move(others);
   return content;

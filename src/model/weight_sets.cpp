@@ -261,9 +261,9 @@ class Survey {
       if (!has_members(*child.node) || is_weight(*child.node) || is_empty(*child.node)) continue;
       const Label label(child.label);
       if (child.label == kCheckpointKey || label.names_bookkeeping()) continue;
-      const bool is_attribute =
-          !sequence_of(node) && !node.is<Dict>() && !(is_dict && child.role == Role::Member);
-      const bool is_in_object = (place.is_in_object || is_attribute) && !label.names_model();
+      const bool is_item =
+          sequence_of(node) || node.is<Dict>() || (is_dict && child.role == Role::Member);
+      const bool is_in_object = (place.is_in_object || !is_item) && !label.names_model();
       visit(*child.node,
             {join_path(place.path, child.label), context_under(label, context), is_in_object});
     }

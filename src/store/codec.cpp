@@ -33,9 +33,9 @@ constexpr std::uint8_t kRotated = 1;
 constexpr std::uint8_t kDifference = 2;
 
 template <class Word>
-Word load(const std::byte* words, std::size_t i) {
+Word load(const std::byte* layout, std::size_t i) {
   Word word;
-  std::memcpy(&word, words + i * sizeof word, sizeof word);
+  std::memcpy(&word, layout + i * sizeof word, sizeof word);
   return word;
 }
 
@@ -85,13 +85,13 @@ TENSORKEEP_VECTORIZED void join(Planes planes, std::size_t count, std::byte* __r
 
 /// Calls `use.operator()<Word, Transform>()` for the given encoding.
 template <class Use>
-void dispatch(Words words, bool is_difference, const Use& use) {
+void dispatch(ElementLayout layout, bool is_difference, const Use& use) {
   const auto with_word = [&]<class Word>() {
     if (is_difference) return use.template operator()<Word, Transform::Subtract>();
-    if (words.rotated) return use.template operator()<Word, Transform::Rotate>();
+    if (layout.rotated) return use.template operator()<Word, Transform::Rotate>();
     use.template operator()<Word, Transform::None>();
   };
-  switch (words.width) {
+  switch (layout.width) {
     case 1: return with_word.template operator()<std::uint8_t>();
     case 2: return with_word.template operator()<std::uint16_t>();
     case 4: return with_word.template operator()<std::uint32_t>();
@@ -99,16 +99,18 @@ void dispatch(Words words, bool is_difference, const Use& use) {
   }
 }
 
-Words fitting(Words words, std::size_t size) { return size % words.width == 0 ? words : Words{}; }
+ElementLayout fitting(ElementLayout layout, std::size_t size) {
+  return size % layout.width == 0 ? layout : ElementLayout{};
+}
 
 /// What a sample says of one plane.
-struct Outlook {
+struct EntropyEstimate {
   double bits = 8;  ///< For each byte, once it is coded.
   bool has_runs = false;
 };
 
-std::array<Outlook, 8> survey(std::span<const std::byte> chunk, std::span<const std::byte> base,
-                              Words words) {
+std::array<EntropyEstimate, 8> survey(std::span<const std::byte> chunk,
+                                      std::span<const std::byte> base, ElementLayout layout) {
   constexpr std::size_t kSamples = 1024;
   static const auto kWeights = [] {
     std::array<float, kSamples + 1> weights{};
@@ -116,10 +118,10 @@ std::array<Outlook, 8> survey(std::span<const std::byte> chunk, std::span<const 
       weights[n] = static_cast<float>(static_cast<double>(n) * std::log2(n));
     return weights;
   }();
-  const std::size_t count = chunk.size() / words.width;
+  const std::size_t count = chunk.size() / layout.width;
   const std::size_t samples = std::min(count, kSamples);
   std::array<std::array<std::uint16_t, 256>, 8> seen{};
-  dispatch(words, !base.empty(), [&]<class Word, Transform kTransform>() {
+  dispatch(layout, !base.empty(), [&]<class Word, Transform kTransform>() {
     // In short runs, which share cache lines.
     constexpr std::size_t kRun = 16;
     const std::size_t gap = (count - samples) / (kSamples / kRun);
@@ -129,8 +131,8 @@ std::array<Outlook, 8> survey(std::span<const std::byte> chunk, std::span<const 
         ++seen[plane][word >> 8 * plane & 0xFF];
     }
   });
-  std::array<Outlook, 8> outlooks;
-  for (std::size_t plane = 0; plane < words.width && samples > 0; ++plane) {
+  std::array<EntropyEstimate, 8> estimates;
+  for (std::size_t plane = 0; plane < layout.width && samples > 0; ++plane) {
     float weight = 0;
     for (const std::uint16_t times : seen[plane]) weight += kWeights[times];
     // A sample this small makes noise look like 7.8 bits.
@@ -138,9 +140,9 @@ std::array<Outlook, 8> survey(std::span<const std::byte> chunk, std::span<const 
     if (entropy > 7.6) continue;
     // A Huffman code takes at least a bit, which only matches can beat.
     const bool has_runs = std::ranges::max(seen[plane]) > samples * 98 / 100;
-    outlooks[plane] = {has_runs ? 2 * entropy : std::max(entropy, 1.0), has_runs};
+    estimates[plane] = {has_runs ? 2 * entropy : std::max(entropy, 1.0), has_runs};
   }
-  return outlooks;
+  return estimates;
 }
 
 template <class Context, std::size_t (*kFree)(Context*)>
@@ -174,40 +176,40 @@ char* scratch(std::size_t size) {
 
 }  // namespace
 
-Words words_of(DType dtype) {
+ElementLayout element_layout_of(DType dtype) {
   return {static_cast<std::uint8_t>(number_size(dtype)),
           dtype == DType::BFloat16 || dtype == DType::Float32 || dtype == DType::Complex64};
 }
 
 std::size_t estimate(std::span<const std::byte> chunk, std::span<const std::byte> base,
-                     Words words) {
-  words = fitting(words, chunk.size());
-  const auto outlooks = survey(chunk, base, words);
+                     ElementLayout layout) {
+  layout = fitting(layout, chunk.size());
+  const auto estimates = survey(chunk, base, layout);
   double bits = 0;
-  for (const Outlook& plane : std::span(outlooks).first(words.width)) bits += plane.bits;
-  return static_cast<std::size_t>(bits / 8 / words.width * static_cast<double>(chunk.size()));
+  for (const EntropyEstimate& plane : std::span(estimates).first(layout.width)) bits += plane.bits;
+  return static_cast<std::size_t>(bits / 8 / layout.width * static_cast<double>(chunk.size()));
 }
 
-void encode(std::span<const std::byte> chunk, std::span<const std::byte> base, Words words,
+void encode(std::span<const std::byte> chunk, std::span<const std::byte> base, ElementLayout layout,
             std::string& out) {
   constexpr std::size_t kWorthCoding = 64;
-  words = fitting(words, chunk.size());
-  const std::size_t count = chunk.size() / words.width;
+  layout = fitting(layout, chunk.size());
+  const std::size_t count = chunk.size() / layout.width;
   char* planes = scratch(chunk.size() + count);
   char* frame = planes + chunk.size();
-  dispatch(words, !base.empty(), [&]<class Word, Transform kTransform>() {
+  dispatch(layout, !base.empty(), [&]<class Word, Transform kTransform>() {
     split<Word, kTransform>(chunk.data(), base.data(), count, planes);
   });
 
-  put(out, words.width);
-  put<std::uint8_t>(out, (words.rotated ? kRotated : 0) | (base.empty() ? 0 : kDifference));
-  const auto outlooks = survey(chunk, base, words);
-  for (std::size_t i = 0; i < words.width; ++i) {
+  put(out, layout.width);
+  put<std::uint8_t>(out, (layout.rotated ? kRotated : 0) | (base.empty() ? 0 : kDifference));
+  const auto estimates = survey(chunk, base, layout);
+  for (std::size_t i = 0; i < layout.width; ++i) {
     std::string_view plane(planes + i * count, count);
     // Single bytes are text, masks or pickles, which repeat themselves.
-    if (count >= kWorthCoding && (outlooks[i].bits < 8 || words.width == 1)) {
+    if (count >= kWorthCoding && (estimates[i].bits < 8 || layout.width == 1)) {
       const std::size_t size =
-          compress(plane, outlooks[i].has_runs || words.width == 1, {frame, count - 1});
+          compress(plane, estimates[i].has_runs || layout.width == 1, {frame, count - 1});
       if (size > 0) plane = {frame, size};
     }
     put<std::uint32_t>(out, plane.size());
@@ -215,19 +217,19 @@ void encode(std::span<const std::byte> chunk, std::span<const std::byte> base, W
   }
 }
 
-Words decode(std::string_view record, bool is_difference, std::span<std::byte> chunk) {
+ElementLayout decode(std::string_view record, bool is_difference, std::span<std::byte> chunk) {
   thread_local const Owned<ZSTD_DCtx, ZSTD_freeDCtx> owned(ZSTD_createDCtx());
   const auto flags = get<std::uint8_t>(record, 1);
-  const Words words{get<std::uint8_t>(record, 0), (flags & kRotated) != 0};
-  if (!std::has_single_bit(words.width) || words.width > 8 || chunk.size() % words.width != 0 ||
+  const ElementLayout layout{get<std::uint8_t>(record, 0), (flags & kRotated) != 0};
+  if (!std::has_single_bit(layout.width) || layout.width > 8 || chunk.size() % layout.width != 0 ||
       (flags & ~kRotated) != (is_difference ? kDifference : 0)) {
     malformed();
   }
   record.remove_prefix(2);
-  const std::size_t count = chunk.size() / words.width;
+  const std::size_t count = chunk.size() / layout.width;
   char* room = scratch(chunk.size());
   Planes planes{};
-  for (std::size_t i = 0; i < words.width; ++i) {
+  for (std::size_t i = 0; i < layout.width; ++i) {
     const auto size = get<std::uint32_t>(record, 0);
     const std::string_view stored = record.substr(sizeof size, size);
     record.remove_prefix(sizeof size + stored.size());
@@ -237,10 +239,10 @@ Words decode(std::string_view record, bool is_difference, std::span<std::byte> c
                             stored.size()) != count)
       malformed();
   }
-  dispatch(words, is_difference, [&]<class Word, Transform kTransform>() {
+  dispatch(layout, is_difference, [&]<class Word, Transform kTransform>() {
     join<Word, kTransform>(planes, count, chunk.data());
   });
-  return words;
+  return layout;
 }
 
 }  // namespace tensorkeep::store

@@ -57,8 +57,8 @@ std::string_view OpenPacks::read(const Location& location) const {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-Words OpenPacks::decode(const Location& record, const std::optional<Location>& base,
-                        std::span<std::byte> out) const {
+ElementLayout OpenPacks::decode(const Location& record, const std::optional<Location>& base,
+                                std::span<std::byte> out) const {
   if (base) store::decode(read(*base), false, out);
   return store::decode(read(record), base.has_value(), out);
 }

@@ -27,8 +27,8 @@ class OpenPacks {
   std::string_view read(const Location& location) const;
 
   /// The content of a record, and of its base if it has one.
-  Words decode(const Location& record, const std::optional<Location>& base,
-               std::span<std::byte> out) const;
+  ElementLayout decode(const Location& record, const std::optional<Location>& base,
+                       std::span<std::byte> out) const;
 
  private:
   struct Pack {

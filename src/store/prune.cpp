@@ -112,8 +112,10 @@ PruneReport prune(const Folder& folder, const Retention& retention, bool dry_run
     report.bytes_before = size_on_disk(folder);
     std::set<StepFile> keep;
     for (const KeptStep& step : kept) keep.insert(step.file);
-    for (const StepFile& file : folder.step_files())
-      (keep.contains(file) ? report.kept : report.removed).push_back(file.step);
+    for (const StepFile& file : folder.step_files()) {
+      auto& steps = keep.contains(file) ? report.kept : report.removed;
+      steps.push_back(file.step);
+    }
     repack.emplace(folder, std::move(kept));
     report.bytes_after = repack->expected_bytes();
     if (dry_run) return report;

@@ -148,14 +148,14 @@ class StepWriter {
       chunk = *known;
       return;
     }
-    const Words words = storages_[place.storage].words;
+    const ElementLayout layout = storages_[place.storage].layout;
     std::span<std::byte> base = room.subspan(kChunkSize, bytes.size());
     const Chunk* earlier = history_.read_base(stored, place.index, base);
     if (earlier &&
-        !difference_pays(*earlier, estimate(bytes, base, words), estimate(bytes, {}, words)))
+        !difference_pays(*earlier, estimate(bytes, base, layout), estimate(bytes, {}, layout)))
       earlier = nullptr;
     batch.add(chunk.record, [&](std::string& out) {
-      encode(bytes, earlier ? base : std::span<std::byte>(), words, out);
+      encode(bytes, earlier ? base : std::span<std::byte>(), layout, out);
     });
     if (!earlier) return;
     chunk.base = earlier->base.value_or(earlier->record);
@@ -171,8 +171,9 @@ class StepWriter {
 
   // Differences grow as the weights drift from their base. Once one is larger than the mean so far,
   // the base included, a fresh base makes the run smaller.
-  static bool difference_pays(const Chunk& earlier, std::size_t as_difference, std::size_t alone) {
-    return as_difference < alone * 95 / 100 && as_difference < mean_size(earlier) &&
+  static bool difference_pays(const Chunk& earlier, std::size_t as_difference,
+                              std::size_t as_whole) {
+    return as_difference < as_whole * 95 / 100 && as_difference < mean_size(earlier) &&
            earlier.versions < UINT32_MAX;
   }
 
@@ -207,10 +208,11 @@ std::vector<NewStorage> flatten(const Graph& graph) {
   std::vector<NewStorage> storages;
   for (StoragePtr& bytes : pickle.storages) {
     const std::size_t key = storages.size();
-    const Words words =
-        key < uses.size() ? words_of(uses[key].tensors.front()->as<Tensor>()->dtype) : Words{};
+    const ElementLayout layout =
+        key < uses.size() ? element_layout_of(uses[key].tensors.front()->as<Tensor>()->dtype)
+                          : ElementLayout{};
     storages.push_back(
-        {names.try_emplace(bytes.get(), key + 1).first->second, words, std::move(bytes)});
+        {names.try_emplace(bytes.get(), key + 1).first->second, layout, std::move(bytes)});
   }
   storages.push_back({0, {}, own(std::move(pickle.bytes))});
   return storages;

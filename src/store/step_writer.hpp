@@ -9,7 +9,7 @@ namespace tensorkeep::store {
 
 struct NewStorage {
   std::uint64_t name;
-  Words words;
+  ElementLayout layout;
   StoragePtr bytes;
 };
 

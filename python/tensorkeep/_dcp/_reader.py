@@ -16,7 +16,7 @@ from torch.futures import Future
 
 from tensorkeep import _core
 from tensorkeep._dcp._writer import CheckpointId, InFolder, finished
-from tensorkeep._errors import CorruptError, MismatchError, about
+from tensorkeep._errors import CorruptError, MismatchError, naming_file
 from tensorkeep._graph._weights import dense_read, require_data_or_own
 from tensorkeep._io import _files, _urls
 from tensorkeep._loading import materialize
@@ -72,7 +72,7 @@ class StorageReader(InFolder, dcp.StorageReader):
         self._trusted, self._verify = list(trusted), verify
 
     def read_metadata(self) -> dcp.Metadata:
-        with about(self._name()):
+        with naming_file(self._name()):
             self._checkpoint = _core.ShardedCheckpoint(self._folder(), bool(self._verify))
         items = self._checkpoint.items()
         self._places = {
@@ -80,7 +80,7 @@ class StorageReader(InFolder, dcp.StorageReader):
             for item_index, item in enumerate(items)
             for chunk_index, chunk in enumerate(item.chunks)
         }
-        with about(self._name()):
+        with naming_file(self._name()):
             entries = {item.key: _describe(item) for item in items}
         return dcp.Metadata(entries, planner_data={item.key: tuple(item.path) for item in items})
 
@@ -104,7 +104,7 @@ class StorageReader(InFolder, dcp.StorageReader):
         for item in sorted(plan.items, key=lambda item: item.storage_index.fqn):
             by_shard.setdefault(self._place(item).shard, []).append(item)
         groups = list(by_shard.values())
-        with about(self._name()):
+        with naming_file(self._name()):
             for start in range(0, len(groups), _MOST_OPEN_SHARDS):
                 self._read([*itertools.chain(*groups[start : start + _MOST_OPEN_SHARDS])], planner)
         return finished(None)

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from tensorkeep import _core
-from tensorkeep._errors import UnsavableError, about
+from tensorkeep._errors import UnsavableError, naming_file
 from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _files, _urls
 from tensorkeep._torch._buffers import dtype_name
@@ -76,7 +76,7 @@ class StorageWriter(InFolder, dcp.StorageWriter):
         if not plan.items:
             return finished([])
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        with about(self._name()):
+        with naming_file(self._name()):
             values = [_savable(item, planner.resolve_data(item)) for item in plan.items]
             places = [_core.PiecePlace(item.index.fqn, _offsets(item)) for item in plan.items]
             shard = _core.write_shard(self._folder(), rank, places, capture(values))
@@ -116,7 +116,7 @@ class StorageWriter(InFolder, dcp.StorageWriter):
                 items.append(
                     _core.Item(key, path, None, (), [_core.Chunk(shards[key, ()], (), ())])
                 )
-        with about(self._name()):
+        with naming_file(self._name()):
             _core.commit_shards(self._folder(), items, self._old_shards)
 
 

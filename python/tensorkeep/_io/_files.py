@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import IO, Any, TypeAlias, TypeGuard
 
 from tensorkeep import _core
-from tensorkeep._errors import about
+from tensorkeep._errors import naming_file
 from tensorkeep._io._streams import FileReader, FileWriter
 from tensorkeep._io._urls import StorageOptions, resolve_url
 
@@ -61,11 +61,11 @@ def parsed(
 ) -> Iterator[_core.File]:
     """Parse a file. Errors inside the block name it, and a file object ends up just past it."""
     if is_path(file) or isinstance(file, _core.Address):
-        with _address_of(file, options) as address, about(address.label):
+        with _address_of(file, options) as address, naming_file(address.label):
             yield _core.read(address, bool(verify))
         return
     reader = FileReader(file, name_of(file))
-    with about(reader.name):
+    with naming_file(reader.name):
         result = _core.read_stream(reader, bool(verify))
         yield result
     reader.move_to(result.size)

@@ -47,7 +47,7 @@ def clone_all(value: Any) -> Any:
     return copy.deepcopy(value, memo)
 
 
-class Loan:
+class BorrowedTensor:
     """One tensor as it was when a Checkpoint borrowed it."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -20,25 +20,25 @@ SLOTS = 4
 SLOT_BYTES = 4 << 20
 
 # Makes a block in which copies are queued, and at whose end they are done.
-Lane = Callable[[], AbstractContextManager[object]]
+CopyStream = Callable[[], AbstractContextManager[object]]
 
 
 class Ring:
     """Any number of threads may use one at once."""
 
-    def __init__(self, make_lane: Callable[[], Lane], pinned: bool) -> None:
+    def __init__(self, make_stream: Callable[[], CopyStream], pinned: bool) -> None:
         self._pinned = pinned
-        self._free: queue.SimpleQueue[tuple[Tensor, Lane]] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[tuple[Tensor, CopyStream]] = queue.SimpleQueue()
         for _ in range(SLOTS):
             memory = torch.empty(SLOT_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            self._free.put((memory, make_lane()))
+            self._free.put((memory, make_stream()))
 
     def download(self, source: Tensor, out: memoryview) -> None:
         """Fill `out` from as many bytes on the device."""
         for start in range(0, len(out), SLOT_BYTES):
             part = out[start : start + SLOT_BYTES]
-            with self._slot(len(part)) as (staged, lane):
-                with lane():
+            with self._slot(len(part)) as (staged, copy_stream):
+                with copy_stream():
                     staged.copy_(source[start : start + len(part)], non_blocking=self._pinned)
                 ctypes.memmove(_address(part), staged.data_ptr(), len(part))
 
@@ -46,19 +46,19 @@ class Ring:
         """Fill the start of the flat `target` from `data`, whose elements are of `dtype`."""
         for start in range(0, len(data), SLOT_BYTES):
             part = data[start : start + SLOT_BYTES]
-            with self._slot(len(part)) as (staged, lane):
+            with self._slot(len(part)) as (staged, copy_stream):
                 ctypes.memmove(staged.data_ptr(), _address(part), len(part))
                 values, first = staged.view(dtype), start // dtype.itemsize
-                with lane():
+                with copy_stream():
                     target[first : first + len(values)].copy_(values, non_blocking=self._pinned)
 
     @contextlib.contextmanager
-    def _slot(self, size: int) -> Iterator[tuple[Tensor, Lane]]:
-        memory, lane = slot = self._free.get()
+    def _slot(self, size: int) -> Iterator[tuple[Tensor, CopyStream]]:
+        memory, copy_stream = slot = self._free.get()
         try:
             # The core's threads do not share the caller's mode, and this one can write anywhere.
             with torch.inference_mode():
-                yield memory[:size], lane
+                yield memory[:size], copy_stream
         finally:
             self._free.put(slot)
 

@@ -77,7 +77,11 @@ void PickleWriter::write(const Node& node) {
         append_all(value.items);
       },
       [&](const Dict& value) {
-        value.ordered ? empty_ordered_dict() : op(Op::EmptyDict);
+        if (value.ordered) {
+          empty_ordered_dict();
+        } else {
+          op(Op::EmptyDict);
+        }
         remember(slot_of(node));
         assign_all(value.pairs);
         if (!value.attributes) return;
@@ -92,17 +96,25 @@ void PickleWriter::write(const Node& node) {
   });
 }
 
+void PickleWriter::op_with_number(Op one_byte, Op four_bytes, std::size_t number) {
+  if (number < 256) {
+    op(one_byte);
+    put<std::uint8_t>(out_, number);
+  } else {
+    op(four_bytes);
+    put<std::uint32_t>(out_, number);
+  }
+}
+
 bool PickleWriter::recall(Slot slot) {
   if (slot == 0) return false;
-  op(slot <= 256 ? Op::BinGet : Op::LongBinGet);
-  slot <= 256 ? put<std::uint8_t>(out_, slot - 1) : put<std::uint32_t>(out_, slot - 1);
+  op_with_number(Op::BinGet, Op::LongBinGet, slot - 1);
   return true;
 }
 
 void PickleWriter::remember(Slot& slot) {
   slot = ++slots_used_;
-  op(slot <= 256 ? Op::BinPut : Op::LongBinPut);
-  slot <= 256 ? put<std::uint8_t>(out_, slot - 1) : put<std::uint32_t>(out_, slot - 1);
+  op_with_number(Op::BinPut, Op::LongBinPut, slot - 1);
 }
 
 PickleWriter::Slot& PickleWriter::slot_of(const Node& node) {
@@ -138,9 +150,7 @@ void PickleWriter::integer(std::int64_t value) {
 }
 
 void PickleWriter::big_integer(std::string_view bytes) {
-  op(bytes.size() < 256 ? Op::Long1 : Op::Long4);
-  bytes.size() < 256 ? put<std::uint8_t>(out_, bytes.size())
-                     : put<std::uint32_t>(out_, bytes.size());
+  op_with_number(Op::Long1, Op::Long4, bytes.size());
   out_ += bytes;
 }
 
@@ -159,17 +169,19 @@ void PickleWriter::text(std::string_view utf8) {
 
 void PickleWriter::unique_text(std::string_view utf8) {
   // Protocol 2 has no longer form, but Python reads the later one whatever the header says.
-  const bool fits = std::in_range<std::uint32_t>(utf8.size());
-  op(fits ? Op::BinUnicode : Op::BinUnicode8);
-  fits ? put<std::uint32_t>(out_, utf8.size()) : put<std::uint64_t>(out_, utf8.size());
+  if (std::in_range<std::uint32_t>(utf8.size())) {
+    op(Op::BinUnicode);
+    put<std::uint32_t>(out_, utf8.size());
+  } else {
+    op(Op::BinUnicode8);
+    put<std::uint64_t>(out_, utf8.size());
+  }
   out_ += utf8;
 }
 
 // It may be text or bytes, and only its reader can tell, so it stays what it was.
 void PickleWriter::python2_string(std::string_view bytes) {
-  op(bytes.size() < 256 ? Op::ShortBinString : Op::BinString);
-  bytes.size() < 256 ? put<std::uint8_t>(out_, bytes.size())
-                     : put<std::uint32_t>(out_, bytes.size());
+  op_with_number(Op::ShortBinString, Op::BinString, bytes.size());
   out_ += bytes;
 }
 
@@ -233,9 +245,11 @@ void PickleWriter::write_object(const Node& node, const Object& object) {
   write(*object.callee);
   write_tuple(object.arguments());
   if (object.kwargs) write(*object.kwargs);
-  op(object.construction == Construction::Call ? Op::Reduce
-     : object.kwargs                           ? Op::NewObjEx
-                                               : Op::NewObj);
+  if (object.construction == Construction::Call) {
+    op(Op::Reduce);
+  } else {
+    op(object.kwargs ? Op::NewObjEx : Op::NewObj);
+  }
   if (!settle(node)) return;
   append_all(object.items);
   assign_all(object.pairs);

@@ -71,6 +71,8 @@ class PickleWriter {
     }
   };
 
+  /// Whichever form of an instruction has room for `number`, and then that.
+  void op_with_number(Op one_byte, Op four_bytes, std::size_t number);
   bool recall(Slot slot);
   void remember(Slot& slot);
   Slot& slot_of(const Node& node);

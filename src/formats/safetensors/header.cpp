@@ -117,7 +117,8 @@ class Collector final : public nlohmann::json::json_sax_t {
   bool end_array() override { return depth_-- > 0; }
 
   bool key(std::string& text) override {
-    if (depth_ <= 2) (depth_ == 1 ? name_ : field_) = text;
+    if (depth_ == 1) name_ = text;
+    if (depth_ == 2) field_ = text;
     return true;
   }
   bool string(std::string& text) override {

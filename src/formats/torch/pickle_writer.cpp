@@ -68,10 +68,14 @@ class TorchPickler final : public PickleWriter {
     call("torch._tensor", "_rebuild_from_type_v2", [&] {
       function_and_arguments([&] {
         if (tensor.type) return write(*tensor.type);
-        tensor.layout == Layout::Jagged ? name(kJaggedModule, "NestedTensor")
-                                        : name("torch", "Tensor");
+        if (tensor.layout == Layout::Jagged) return name(kJaggedModule, "NestedTensor");
+        name("torch", "Tensor");
       });
-      state ? write(*state) : op(Op::EmptyDict);
+      if (state) {
+        write(*state);
+      } else {
+        op(Op::EmptyDict);
+      }
     });
   }
 
@@ -191,7 +195,11 @@ class TorchPickler final : public PickleWriter {
     const auto storage_class = slot.typed ? storage_class_of(dtype) : std::nullopt;
     tuple([&] {
       text("storage");
-      storage_class ? name("torch", *storage_class) : name("torch.storage", "UntypedStorage");
+      if (storage_class) {
+        name("torch", *storage_class);
+      } else {
+        name("torch.storage", "UntypedStorage");
+      }
       unique_text(std::to_string(slot.key));
       text(device);
       integer(static_cast<std::int64_t>(storages_[slot.key]->size() /

@@ -215,9 +215,11 @@ class ReplacingSink final : public Sink {
   void copy_to(Descriptor copy) const {
     Buffer buffer;
     const auto chunk = buffer.take(kChunkBytes);
-    for (std::uint64_t offset = 0; const std::size_t count = read_at(file_, offset, chunk, path_);
-         offset += count) {
+    for (std::uint64_t offset = 0;;) {
+      const std::size_t count = read_at(file_, offset, chunk, path_);
+      if (count == 0) break;
       write_all(copy, chunk.first(count), path_);
+      offset += count;
     }
     sync(copy, path_);
     // A mount of a bucket may upload the file only now.

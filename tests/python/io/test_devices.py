@@ -87,17 +87,17 @@ def test_staging_overlaps_transfers_in_a_few_buffers(path, monkeypatch):
 
     def make_lane():
         @contextlib.contextmanager
-        def lane():
-            assert lane not in active
-            active.add(lane)
+        def copy_stream():
+            assert copy_stream not in active
+            active.add(copy_stream)
             most.append(len(active))
             if len(active) == _staging.SLOTS:
                 all_busy.set()
             assert all_busy.wait(30)
             yield
-            active.remove(lane)
+            active.remove(copy_stream)
 
-        return lane
+        return copy_stream
 
     ring = _staging.Ring(make_lane, pinned=False)
     monkeypatch.setattr(_devices, "is_host", lambda device: False)
