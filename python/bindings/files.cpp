@@ -3,6 +3,7 @@
 #include "bindings.hpp"
 #include "cli/run.hpp"
 #include "errors.hpp"
+#include "formats/registry.hpp"
 #include "streams.hpp"
 #include "tensorkeep/progress.hpp"
 #include "tensorkeep/text.hpp"
@@ -216,7 +217,14 @@ void bind_reading(nb::module_& module) {
       "read_stream",
       [](nb::handle reader, bool verify) {
         const SourcePtr source = make_source(reader, Owner::Caller);
-        return Parsed{Value::root_of({without_gil([&] { return open(source, verify); })})};
+        File file = without_gil([&] { return open(source, verify); });
+        if (reader.attr("size").is_none() &&
+            starts_as_save(head_of(*skip_bytes(source, file.size)))) {
+          throw FormatError(
+              "it holds several saves, but cannot seek, so all but the first would be lost",
+              "Copy it to a file, open that, and load once for each");
+        }
+        return Parsed{Value::root_of({std::move(file)})};
       },
       "reader"_a, "verify"_a);
 }

@@ -231,11 +231,8 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
     @staticmethod
     def _from_saved(saved: _core.SavedCheckpoint, policy: Policy) -> Checkpoint:
         checkpoint = object.__new__(Checkpoint)
-        checkpoint._borrowed, checkpoint._fields, checkpoint._values = (
-            [],
-            saved.fields,
-            saved.hyperparameters,
-        )
+        checkpoint._borrowed = []
+        checkpoint._fields, checkpoint._values = saved.fields, saved.hyperparameters
         checkpoint._notes = {
             "hyperparameters_type": saved.hyperparameters_type,
             "module_type": saved.module_type,

@@ -4,6 +4,7 @@
 #include "base/context.hpp"
 #include "folders/sharded.hpp"
 #include "model/weights.hpp"
+#include "tensorkeep/inspect.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -15,6 +16,18 @@ bool means_folder(const Address& address, const Output& output) {
     return true;
   const std::optional<Directory::Status> status = address.folder->status(address.name);
   return status && status->kind == Directory::Status::Kind::Folder;
+}
+
+/// Readers of a folder take safetensors first, so other weights in that format would hide ours.
+void refuse_to_be_hidden(File& file, const DirectoryPtr& folder) {
+  for (const std::string name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (!folder->status(name)) continue;
+    if (diff(open(Address{folder, name}).root(), file.root()).empty()) return;
+    throw PathError(
+        "it holds other weights, which readers of the folder would take instead of the new ones. "
+        "Remove it, or name the output file",
+        folder->location(name), std::errc::file_exists);
+  }
 }
 
 /// Returns the locations of the files.
@@ -32,8 +45,13 @@ std::vector<std::string> write_output(File& file, Address to, const Output& outp
     to = {to.as_folder(),
           format == Format::Safetensors ? "model.safetensors" : "pytorch_model.bin"};
     to.folder->make();
+    if (format != Format::Safetensors) refuse_to_be_hidden(file, to.folder);
   }
   require_file_address(to);
+  if (output.max_shard_size == 0 && is_folder) {
+    write_unsharded(file.root(), *to.folder, to.name, format, file.metadata);
+    return {to.label()};
+  }
   if (output.max_shard_size == 0) {
     write_file(
         file.root(), format,

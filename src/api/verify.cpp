@@ -247,6 +247,10 @@ std::vector<Verdict> verify_unlabelled(const Address& address) {
   std::set<std::string> visited;
   std::vector<Verdict> verdicts;
   verify_folder(address.as_folder(), visited, verdicts);
+  if (verdicts.empty() && address.as_folder()->list().empty()) {
+    throw PathError("there is no such folder, or it is empty", address.label(),
+                    std::errc::no_such_file_or_directory);
+  }
   if (verdicts.empty())
     throw PathError("it is a folder that holds no checkpoint", address.label(),
                     std::errc::is_a_directory);

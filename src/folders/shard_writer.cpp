@@ -158,6 +158,11 @@ class ShardWriter {
 
 }  // namespace
 
+void write_unsharded(Node& root, const Directory& folder, const std::string& name, Format format,
+                     const Metadata& metadata) {
+  ShardWriter(folder, name, format, metadata).write_one(root);
+}
+
 std::vector<std::string> write_sharded(Graph& graph, const Directory& folder,
                                        const std::string& name, Format format,
                                        std::uint64_t shard_bytes, const Metadata& metadata) {

@@ -32,6 +32,11 @@ std::optional<std::string> find_missing_shard(const std::vector<std::string>& fi
 /// if there is only a part of one.
 std::optional<std::string> find_model_file(const std::vector<std::string>& files);
 
+/// Writes any value as the one file `name`, and then removes the shards of that name and their
+/// index.
+void write_unsharded(Node& root, const Directory& folder, const std::string& name, Format format,
+                     const Metadata& metadata);
+
 /// Writes a state dict in shards of at most `shard_bytes`, if its tensors allow, named after `name`
 /// as transformers names them. One shard is just `name`. A checkpoint that is there already stays
 /// whole until the new index is in place, and is then removed. Returns the names written.

@@ -1,4 +1,7 @@
 // Places that allow less than a local disk: a bind-mounted file, and mounts of buckets.
+#include <sys/wait.h>
+
+#include <csignal>
 #include <cstdlib>
 
 #include "support.hpp"
@@ -36,6 +39,45 @@ TEST_F(Mounts, AFileThatCannotBeRenamedOntoIsWrittenInPlace) {
     save_text("shorter");
     expect_only("shorter");
   }
+}
+
+TEST_F(Mounts, WhatWasReadFromAFileNeverGetsItsNewBytes) {
+  const SystemCallHook hook(
+      [](std::string_view call, int /*descriptor*/) { return call == "rename" ? EBUSY : 0; });
+  save_text("old");
+  const File file = open(path(), false);
+  {
+    const SourcePtr source = open_source(path());
+    const auto tensors = platform::Mapping::copy_on_write(source->descriptor(), source->size());
+    EXPECT_THROW(save_text("new"), fs::filesystem_error);
+  }
+  EXPECT_EQ(contents(tensor_at(file, "t0").storage), "old");
+  save_text("new");
+  EXPECT_THROW(contents(tensor_at(file, "t0").storage), CorruptError);
+  expect_only("new");
+}
+
+TEST_F(Mounts, ASignalToStopWaitsForTheCopy) {
+  save_text("old");
+  const pid_t child = ::fork();
+  if (child == 0) {
+    bool is_copying = false;
+    const SystemCallHook hook([&](std::string_view call, int /*descriptor*/) {
+      if (call == "sync" && is_copying) {
+        ::raise(SIGTERM);
+        fs::create_directory(folder() / "survived");
+      }
+      is_copying |= call == "rename";
+      return call == "rename" ? EBUSY : 0;
+    });
+    save_text("new");
+    ::_exit(0);
+  }
+  int status = 0;
+  ::waitpid(child, &status, 0);
+  EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGTERM);
+  EXPECT_TRUE(fs::remove(folder() / "survived"));
+  expect_only("new");
 }
 
 TEST_F(Mounts, AFailureBeforeTheCopyLeavesTheOldFile) {

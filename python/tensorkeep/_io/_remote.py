@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from tensorkeep import _core
@@ -83,7 +83,9 @@ class Remote:
     def forget(self) -> None:
         """Drop what the driver has cached. Some answer for a file from its folder's listing."""
         self.fs.invalidate_cache(self.path)
-        self.fs.invalidate_cache(self.parent().path)
+        # On the Hub, nothing lies above a repository.
+        with suppress(ValueError, NotImplementedError):
+            self.fs.invalidate_cache(self.parent().path)
 
     def describe(self) -> Mapping[str, Any]:
         """What the server says now."""
@@ -109,7 +111,9 @@ def failing_as_os_error(label: str, has_secrets: bool) -> Iterator[None]:
         detail = (
             str(status or os.strerror(code)) if has_secrets else re.sub(r"\?\S+", "", str(cause))
         )
-        raise OSError(code, _core.printable(f"{type(cause).__name__}: {detail}"), label) from None
+        if type(cause) not in (OSError, ServerError):
+            detail = f"{type(cause).__name__}: {detail}"
+        raise OSError(code, _core.printable(" ".join(detail.split())), label) from None
 
 
 def _error_code(error: Exception) -> int:

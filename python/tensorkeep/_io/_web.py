@@ -184,20 +184,22 @@ class _RangedDownload(Reader):
         self._fork_guard.check()
         # Both clients take requests from several threads.
         with failing_as_os_error(self._file.label, self._file.has_secrets):
-            with_retries(lambda: self._fetch(offset, out))
-        return len(out)
+            return with_retries(lambda: self._fetch(offset, out))
 
-    def _fetch(self, offset: int, out: memoryview) -> None:
+    def _fetch(self, offset: int, out: memoryview) -> int:
         response = _request(self._file, self._get, offset, len(out))
-        is_the_range = response.headers.get("Content-Range", "").startswith(f"bytes {offset}-")
-        if response.status == 416 or (is_the_range and _version(response) != self.version):
+        sent = re.match(rf"bytes {offset}-(\d+)", response.headers.get("Content-Range", ""))
+        if response.status == 416 or (sent and _version(response) != self.version):
             response.close()
             raise replaced()
-        if not is_the_range:
+        if not sent or int(sent[1]) < offset:
             response.close()
             raise OSError("the server sent another range than was asked for")
+        # Some servers put a cap on a range.
+        out = out[: int(sent[1]) + 1 - offset]
         if (count := _read_body(response, out)) != len(out):
             raise OSError(f"the connection closed after {count} of {len(out)} bytes")
+        return count
 
 
 class _WholeResponse(Reader):

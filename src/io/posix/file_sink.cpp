@@ -12,6 +12,7 @@
 
 #include "io/posix/direct_file.hpp"
 #include "io/posix/files.hpp"
+#include "io/posix/overwriting.hpp"
 #include "io/posix/syscall.hpp"
 
 namespace tensorkeep {
@@ -105,7 +106,10 @@ class ReplacingSink final : public Sink {
     if (is_beside_target_) sync(file_, path_);
     InterruptScope::poll_now();
     const bool is_published = is_beside_target_ ? publish() : can_rename_ && copy_and_publish();
-    if (!is_published) copy_in_place();
+    if (!is_published) {
+      temporary_.reset();
+      copy_in_place();
+    }
     sync_folder(target_.parent_path());
   }
 
@@ -195,6 +199,8 @@ class ReplacingSink final : public Sink {
     const int flags =
         O_WRONLY | O_CREAT | O_CLOEXEC | (creation_ == Creation::IfAbsent ? O_EXCL : O_TRUNC);
     if (creation_ == Creation::Replace) require_room();
+    std::optional<Overwriting> overwriting;
+    if (old_ && creation_ == Creation::Replace) overwriting.emplace(*old_, path_);
     copy_to(Descriptor(
         checked_call("cannot write", path_, [&] { return ::open(target_.c_str(), flags, 0666); })));
   }

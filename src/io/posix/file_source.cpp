@@ -10,6 +10,7 @@
 #include "io/posix/direct_file.hpp"
 #include "io/posix/fault_guard.hpp"
 #include "io/posix/files.hpp"
+#include "io/posix/overwriting.hpp"
 #include "io/posix/syscall.hpp"
 #include "tensorkeep/error.hpp"
 
@@ -19,14 +20,23 @@ namespace {
 namespace fs = std::filesystem;
 using platform::Descriptor;
 
+std::string version_of(const struct stat& status) {
+  return fmt::format("{} {} {}.{}", status.st_ino, status.st_size, status.st_mtim.tv_sec,
+                     status.st_mtim.tv_nsec);
+}
+
 class FileSource final : public Source {
  public:
-  FileSource(Descriptor file, std::uint64_t size, fs::path path, std::string version)
-      : file_(std::move(file)), size_(size), path_(std::move(path)), version_(std::move(version)) {
-    if (size < DirectFile::kSmallestFile) return;
+  FileSource(Descriptor file, const struct stat& status, fs::path path)
+      : file_(std::move(file)),
+        size_(status.st_size),
+        path_(std::move(path)),
+        version_(version_of(status)),
+        use_(status, FileUse::Kind::Source) {
+    if (size_ < DirectFile::kSmallestFile) return;
     direct_.emplace(file_, O_RDONLY);
-    cache_.emplace(file_, size);
-    if (!cache_->is_cached(0, size)) access_ = Access::Latent;
+    cache_.emplace(file_, size_);
+    if (!cache_->is_cached(0, size_)) access_ = Access::Latent;
   }
 
   std::uint64_t size() const override { return size_; }
@@ -36,8 +46,10 @@ class FileSource final : public Source {
 
  private:
   std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const override {
-    const std::size_t count = read_direct(offset, out);
-    return count > 0 ? count : read_at(file_, offset, out, path_);
+    std::size_t count = read_direct(offset, out);
+    if (count == 0) count = read_at(file_, offset, out, path_);
+    use_.require_unchanged();
+    return count;
   }
 
   // Neither records nor tensors are aligned to pages, so direct reads pass through a buffer.
@@ -63,6 +75,7 @@ class FileSource final : public Source {
   std::uint64_t size_;
   fs::path path_;
   std::string version_;
+  FileUse use_;
   Access access_ = Access::Parallel;
   mutable std::optional<DirectFile> direct_;
   std::optional<platform::CacheProbe> cache_;
@@ -71,8 +84,10 @@ class FileSource final : public Source {
 /// For when descriptors are short. It is slower, but holds on to the file just as well.
 class MappedSource final : public Source {
  public:
-  MappedSource(platform::Mapping mapping, std::string version)
-      : mapping_(std::move(mapping)), version_(std::move(version)) {}
+  MappedSource(platform::Mapping mapping, const struct stat& status)
+      : mapping_(std::move(mapping)),
+        version_(version_of(status)),
+        use_(status, FileUse::Kind::Source) {}
 
   std::uint64_t size() const override { return mapping_.bytes().size(); }
   std::string version() const override { return version_; }
@@ -83,11 +98,13 @@ class MappedSource final : public Source {
     // It faults if the file has been truncated.
     const bool is_there = FaultGuard().attempt([&] { std::ranges::copy(bytes, out.begin()); });
     mapping_.release(offset, bytes.size());
+    use_.require_unchanged();
     return is_there ? bytes.size() : 0;
   }
 
   platform::Mapping mapping_;
   std::string version_;
+  FileUse use_;
 };
 
 SourcePtr source_of(Descriptor file, const fs::path& path) {
@@ -95,14 +112,12 @@ SourcePtr source_of(Descriptor file, const fs::path& path) {
   checked_call("cannot open", path, [&] { return ::fstat(file.get(), &status); });
   if (S_ISDIR(status.st_mode)) throw PathError("it is a folder", path, std::errc::is_a_directory);
   if (S_ISREG(status.st_mode)) {
-    std::string version = fmt::format("{} {} {}.{}", status.st_ino, status.st_size,
-                                      status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
     if (!platform::has_descriptors_to_spare()) {
       if (auto mapping = platform::Mapping::to_read(file.get(), status.st_size)) {
-        return std::make_shared<MappedSource>(std::move(mapping), std::move(version));
+        return std::make_shared<MappedSource>(std::move(mapping), status);
       }
     }
-    return std::make_shared<FileSource>(std::move(file), status.st_size, path, std::move(version));
+    return std::make_shared<FileSource>(std::move(file), status, path);
   }
   return spool([&](std::span<std::byte> out) {
     return checked_call("cannot read", path,

@@ -1,4 +1,5 @@
 #include "io/posix/platform.hpp"
+#include "io/posix/overwriting.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -60,7 +61,11 @@ Mapping Mapping::to_read(int descriptor, std::uint64_t size) {
 }
 
 Mapping Mapping::copy_on_write(int descriptor, std::uint64_t size) {
-  return {descriptor, size, PROT_READ | PROT_WRITE, MAP_PRIVATE};
+  struct stat status{};
+  if (::fstat(descriptor, &status) != 0) return {};
+  Mapping mapping(descriptor, size, PROT_READ | PROT_WRITE, MAP_PRIVATE);
+  if (mapping) mapping.use_ = std::make_shared<FileUse>(status, FileUse::Kind::Tensors);
+  return mapping;
 }
 
 Mapping::~Mapping() {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -41,12 +42,15 @@ class Mapping {
  public:
   /// Each is empty, with errno set, if the file cannot be mapped.
   static Mapping to_read(int descriptor, std::uint64_t size);
+  /// For the memory of tensors.
   static Mapping copy_on_write(int descriptor, std::uint64_t size);
 
   Mapping() = default;
-  Mapping(Mapping&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  Mapping(Mapping&& other) noexcept
+      : bytes_(std::exchange(other.bytes_, {})), use_(std::move(other.use_)) {}
   Mapping& operator=(Mapping&& other) noexcept {
     std::swap(bytes_, other.bytes_);
+    std::swap(use_, other.use_);
     return *this;
   }
   ~Mapping();
@@ -61,6 +65,7 @@ class Mapping {
   Mapping(int descriptor, std::uint64_t size, int protection, int flags);
 
   std::span<std::byte> bytes_;
+  std::shared_ptr<const void> use_;  ///< Its FileUse, if it is copy_on_write().
 };
 
 /// Throws errno as a filesystem_error. `action` reads like "cannot open".

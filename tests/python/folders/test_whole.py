@@ -68,6 +68,16 @@ def test_an_empty_index_is_not_a_model(sharded):
         tk.load(sharded)
 
 
+def test_old_weights_in_a_folder_never_hide_new_ones(sharded, path):
+    tk.save({"w": torch.zeros(1)}, path)
+    refused = run_command("convert", path, sharded, "--format", "torch")
+    assert refused.returncode == 2 and "other weights" in refused.stderr
+    command_output("convert", path, sharded)
+    assert os.listdir(sharded) == ["model.safetensors"]
+    command_output("convert", path, sharded, "--format", "torch")
+    assert sorted(os.listdir(sharded)) == ["model.safetensors", "pytorch_model.bin"]
+
+
 def test_an_index_that_has_lost_a_shard(sharded):
     file = sharded / "model.safetensors.index.json"
     index = json.loads(file.read_text())

@@ -85,7 +85,7 @@ def test_memory_that_is_not_addressable(path, monkeypatch):
 def test_staging_overlaps_transfers_in_a_few_buffers(path, monkeypatch):
     all_busy, active, most = threading.Event(), set(), []
 
-    def make_lane():
+    def make_stream():
         @contextlib.contextmanager
         def copy_stream():
             assert copy_stream not in active
@@ -99,7 +99,7 @@ def test_staging_overlaps_transfers_in_a_few_buffers(path, monkeypatch):
 
         return copy_stream
 
-    ring = _staging.Ring(make_lane, pinned=False)
+    ring = _staging.Ring(make_stream, pinned=False)
     monkeypatch.setattr(_devices, "is_host", lambda device: False)
     monkeypatch.setattr(_devices, "ring_for", lambda device: ring)
     tensor = torch.rand(64 * MIB)

@@ -86,3 +86,8 @@ def test_streams_that_cannot_seek(format, path):
         zipped = gzip.GzipFile(fileobj=ReadOnly(gzip.compress(data)), mode="rb")
         for stream in (process.stdout, ReadOnly(data), zipped):
             assert torch.equal(tk.load(stream)["w"], value)
+
+
+def test_no_save_in_a_stream_is_passed_over():
+    with pytest.raises(tk.FormatError, match="several saves, but cannot seek"):
+        tk.load(ReadOnly(saved(1) + saved(2)))

@@ -156,3 +156,23 @@ def test_the_server_says_how_long_to_wait(path):
         Busy.wait = "86400"
         with pytest.raises(OSError, match="asks to wait 86400 s"):
             tk.load(f"http://{host}/{path.name}")
+
+
+def test_a_repository_is_a_folder(tmp_path):
+    tk.save(weights(1), path := tmp_path / "model.safetensors")
+    with web_server(hub_of(path, []), tmp_path) as host:
+        options = {"endpoint": f"http://{host}", "token": False}
+        for url in ("hf://org/m", "hf://org/m/", "hf://org/m@main"):
+            zoo.assert_same(weights(1), tk.load(url, storage_options=options))
+
+
+def test_a_server_that_caps_its_ranges(path):
+    class Capped(Ranged):
+        def do_GET(self):
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            self.headers.replace_header("Range", f"bytes={first}-{min(last, first + MIB)}")
+            super().do_GET()
+
+    tk.save(weights(), path)
+    with web_server(Capped, path.parent) as host:
+        zoo.assert_same(weights(), tk.load(f"http://{host}/{path.name}"))
