@@ -60,6 +60,7 @@ def load(
     *,
     cls: type[T],
     trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
     rename: Mapping[str, object] | None = None,
     unknown: Unknown = "raise",
     weights_only: bool | None = False,
@@ -74,6 +75,7 @@ def load(
     *,
     cls: None = None,
     trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
     rename: Mapping[str, object] | None = None,
     unknown: Unknown = "raise",
     weights_only: bool | None = False,
@@ -87,6 +89,7 @@ def load(
     *,
     cls: type[Any] | None = None,
     trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
     rename: Mapping[str, object] | None = None,
     unknown: Unknown = "raise",
     weights_only: bool | None = False,
@@ -94,7 +97,7 @@ def load(
     verify: bool = True,
     storage_options: StorageOptions = None,
 ) -> Any:
-    """Rebuild the saved value, without importing or calling anything that the file chose.
+    """Rebuild the saved value, without running any code that the file chose.
 
     Args:
         f: A path, an fsspec URL or a binary file object.
@@ -103,6 +106,8 @@ def load(
         cls: The type that the result must have. It also stands in for a saved top-level class of
             the same name that can no longer be found.
         trusted: Classes, functions or exact dotted names that may be imported and called.
+        imports: Packages whose modules may be imported to find the file's classes. What may be
+            rebuilt stays the same.
         rename: Maps the dotted name of a class or package that has moved to what it is now.
         unknown: "keep" leaves what is not trusted as inert `Opaque` values instead of raising.
         weights_only: Allow tensors and data alone, whatever is imported or trusted.
@@ -110,7 +115,7 @@ def load(
         verify: Check the checksums that the file has.
         storage_options: For the fsspec file system of a URL.
     """
-    policy = Policy(trusted, rename, unknown, bool(weights_only))
+    policy = Policy(trusted, rename, unknown, bool(weights_only), imports)
     with _files.parsed(f, verify, storage_options) as file:
         root = whole_value(file)
         if cls is not None:
@@ -127,6 +132,7 @@ def load_state_dict(
     *,
     key: str | None = None,
     trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
     verify: bool = True,
     storage_options: StorageOptions = None,
 ) -> OrderedDict[str, Any]:
@@ -136,7 +142,7 @@ def load_state_dict(
     optimizer's state. Otherwise the error lists the keys to choose from, and `key` takes all that
     is under one. The result holds tensors and data alone, and whatever is `trusted`, as in `load`.
     """
-    policy = Policy(trusted)
+    policy = Policy(trusted, imports=imports)
     with _files.parsed(f, verify, storage_options) as file:
         found = _core.find_weights(file.root, key)
         require_data(policy.beyond_data(found))
@@ -150,6 +156,7 @@ def load_into(
     *,
     key: str | None = None,
     trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
     strict: bool = True,
     verify: bool = True,
     storage_options: StorageOptions = None,
@@ -164,10 +171,9 @@ def load_into(
     from tensorkeep._graph._weights import FileWeights
     from tensorkeep._torch._into import fill_module
 
+    policy = Policy(trusted, imports=imports)
     with _files.parsed(f, verify, storage_options) as file:
-        weights = FileWeights(
-            _core.find_weights(file.root, key), Policy(trusted), verify, materialize
-        )
+        weights = FileWeights(_core.find_weights(file.root, key), policy, verify, materialize)
         return fill_module(module, weights, strict)
 
 

@@ -17,6 +17,7 @@ from tensorkeep._dcp._reader import LoadPlanner, StorageReader
 from tensorkeep._dcp._writer import CheckpointId, StorageWriter
 from tensorkeep._errors import Error
 from tensorkeep._io._urls import StorageOptions
+from tensorkeep._trust._resolver import package_names
 
 __all__ = ["LoadPlanner", "StorageReader", "StorageWriter", "async_save", "load", "save"]
 
@@ -100,28 +101,31 @@ def load(
     planner: dcp.LoadPlanner | None = None,
     storage_options: StorageOptions = None,
     trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
     verify: bool = True,
     **options: Any,
 ) -> None:
     """DCP's `load` with our reader and planner. It fills `state_dict` in place.
 
-    `trusted` and `verify` are as in `tk.load`, and `options` are DCP's.
+    `trusted`, `imports` and `verify` are as in `tk.load`, and `options` are DCP's.
     """
     _wait()
-    trusted = list(trusted)
+    trusted, imports = list(trusted), package_names(imports)
     if storage_reader and (storage_options or not verify):
         raise TypeError("pass storage_options and verify to the StorageReader")
-    if trusted and planner and (storage_reader or isinstance(planner, LoadPlanner)):
-        raise TypeError("with a planner of your own, pass trusted to tensorkeep's LoadPlanner")
+    if (trusted or imports) and planner and (storage_reader or isinstance(planner, LoadPlanner)):
+        raise TypeError(
+            "with a planner of your own, pass trusted and imports to tensorkeep's LoadPlanner"
+        )
     reader = storage_reader or _PatientReader(
-        storage_options=storage_options, trusted=trusted, verify=verify
+        storage_options=storage_options, trusted=trusted, imports=imports, verify=verify
     )
     with _plain_errors():
         dcp.load(
             state_dict,
             checkpoint_id=checkpoint_id,
             storage_reader=reader,
-            planner=planner or LoadPlanner(trusted=trusted),
+            planner=planner or LoadPlanner(trusted=trusted, imports=imports),
             **options,
         )
 

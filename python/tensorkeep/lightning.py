@@ -10,6 +10,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 
 from tensorkeep import _api
 from tensorkeep._io import _files
+from tensorkeep._trust._resolver import package_names
 
 __all__ = ["CheckpointIO"]
 
@@ -19,10 +20,11 @@ class CheckpointIO(TorchCheckpointIO):
 
     Args:
         trusted: As in `tk.load`, for what a checkpoint holds besides data and modules.
+        imports: As in `tk.load`.
     """
 
-    def __init__(self, trusted: Iterable[object] = ()) -> None:
-        self._trusted = list(trusted)
+    def __init__(self, trusted: Iterable[object] = (), imports: Iterable[str] = ()) -> None:
+        self._trusted, self._imports = list(trusted), package_names(imports)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
@@ -35,6 +37,10 @@ class CheckpointIO(TorchCheckpointIO):
         self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None
     ) -> dict[str, Any]:
         checkpoint: dict[str, Any] = _api.load(
-            path, map_location, trusted=self._trusted, weights_only=weights_only
+            path,
+            map_location,
+            trusted=self._trusted,
+            imports=self._imports,
+            weights_only=weights_only,
         )
         return checkpoint

@@ -168,6 +168,7 @@ def load_model(
     *,
     cls: type[nn.Module] | None = None,
     trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
     rename: Mapping[str, object] | None = None,
     trust_code: bool = False,
     map_location: MapLocation = None,
@@ -178,8 +179,8 @@ def load_model(
         dst_path: An existing folder to download the model into and keep.
         cls: The model's class as it is now, whatever it was called.
         trust_code: Import the code that was logged with the model, and so run it. Without this,
-            nothing is imported, and the only constructor called is that of `cls` or `trusted`.
-        trusted: As in `tk.load`. So too `rename` and `map_location`.
+            none of it is imported, and the only constructor called is that of `cls` or `trusted`.
+        trusted: As in `tk.load`. So too `imports`, `rename` and `map_location`.
     """
     with _fetched(model_uri, dst_path, keep=trust_code) as folder:
         flavors = _flavors(folder)
@@ -194,7 +195,8 @@ def load_model(
             trusted = [*trusted, *(ours["trusted"] if ours else ())]
         if ours and ours["main_module"] not in (None, code.name_of_main()):
             rename.setdefault("__main__", ours["main_module"])
-        rebuilder = Rebuilder(cls, trusted, rename, map_location, code if trust_code else None)
+        importable = code if trust_code else None
+        rebuilder = Rebuilder(cls, trusted, imports, rename, map_location, importable)
         if ours is None:
             return rebuilder.from_pickle(_stock_pickle(folder)).eval()
         return rebuilder.from_structure(folder, ours["model_module"], ours["model_class"]).eval()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from tensorkeep._torch import _devices
 from tensorkeep._torch._buffers import dtype_name, dtype_named
 from tensorkeep._torch._targets import Ties
 from tensorkeep._trust._policy import Policy
+from tensorkeep._trust._resolver import package_names
 
 _MOST_OPEN_SHARDS = 64
 
@@ -34,12 +36,14 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
     A nested one may hold data, the classes that the state dict has already, and what is `trusted`.
 
     Args:
-        trusted: As in `tk.load`. The other arguments are `DefaultLoadPlanner`'s.
+        trusted: As in `tk.load`. So too `imports`. The rest are `DefaultLoadPlanner`'s.
     """
 
-    def __init__(self, *args: Any, trusted: Iterable[object] = (), **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, trusted: Iterable[object] = (), imports: Iterable[str] = (), **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self._trusted = list(trusted)
+        self._make_policy = _policy_maker(trusted, imports)
 
     def set_up_planner(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # Now, because DCP is about to replace all objects by None.
@@ -47,7 +51,7 @@ class LoadPlanner(dcp.DefaultLoadPlanner):
         super().set_up_planner(state_dict, *args, **kwargs)
 
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        _load_value(self, read_item, value, self._trusted, self._own_values)
+        _load_value(self, read_item, value, self._make_policy(), self._own_values)
 
 
 class StorageReader(InFolder, dcp.StorageReader):
@@ -56,7 +60,7 @@ class StorageReader(InFolder, dcp.StorageReader):
     Args:
         path: A folder or an fsspec URL. `checkpoint_id` overrides it.
         storage_options: For the fsspec file system of a URL.
-        trusted: As in `tk.load`.
+        trusted: As in `tk.load`. So too `imports`.
         verify: Check the checksums that the files have.
     """
 
@@ -66,10 +70,11 @@ class StorageReader(InFolder, dcp.StorageReader):
         *,
         storage_options: _urls.StorageOptions = None,
         trusted: Iterable[object] = (),
+        imports: Iterable[str] = (),
         verify: bool = True,
     ) -> None:
         super().__init__(path, storage_options)
-        self._trusted, self._verify = list(trusted), verify
+        self._make_policy, self._verify = _policy_maker(trusted, imports), verify
 
     def read_metadata(self) -> dcp.Metadata:
         with naming_file(self._name()):
@@ -142,14 +147,14 @@ class StorageReader(InFolder, dcp.StorageReader):
 
     def _read_value(self, item: dcp.ReadItem, data: io.BytesIO, planner: dcp.LoadPlanner) -> None:
         if _is_default(planner, "load_bytes"):
-            _load_value(planner, item, data, self._trusted, None)
+            _load_value(planner, item, data, self._make_policy(), None)
         else:
             planner.load_bytes(item, data)
 
     def _read_tensor(self, item: dcp.ReadItem, copy: _Copy) -> None:
         info, target = copy.saved.tensor, copy.target
         if info is None or not info.is_plain:
-            whole = _build(_core.copy_as_root(copy.saved), self._trusted, target, "cpu")
+            whole = _build(_core.copy_as_root(copy.saved), self._make_policy(), target, "cpu")
             for dim, (offset, length) in enumerate(
                 zip(item.storage_offsets, item.lengths, strict=True)
             ):
@@ -210,9 +215,13 @@ def _values_besides_tensors(value: object) -> Iterator[object]:
         yield value
 
 
-def _build(root: _core.Node, trusted: list[object], own: object, map_location: str | None) -> Any:
+def _policy_maker(trusted: Iterable[object], imports: Iterable[str]) -> Callable[[], Policy]:
+    """A policy serves one value."""
+    return functools.partial(Policy, list(trusted), imports=package_names(imports))
+
+
+def _build(root: _core.Node, policy: Policy, own: object, map_location: str | None) -> Any:
     """A value that takes the place of `own`, and goes to a `load_state_dict` next."""
-    policy = Policy(trusted)
     require_data_or_own(policy.beyond_data(root), [own])
     return materialize(root, policy, map_location)
 
@@ -231,16 +240,16 @@ def _is_default(planner: dcp.LoadPlanner, *methods: str) -> bool:
 
 
 def _load_value(
-    planner: Any, item: dcp.ReadItem, data: io.BytesIO, trusted: list[object], own: object
+    planner: Any, item: dcp.ReadItem, data: io.BytesIO, policy: Policy, own: object
 ) -> None:
     key = item.dest_index.fqn
     data.name = repr(key)
     with _files.parsed(data, True) as file:
         if planner.flatten_state_dict and len(planner.mappings[key]) == 1:
             # It is no part of an object's state, and goes to the caller alone.
-            value = materialize(file.root, Policy(trusted))
+            value = materialize(file.root, policy)
         else:
-            value = _build(file.root, trusted, own, None)
+            value = _build(file.root, policy, own, None)
     if planner.flatten_state_dict:
         set_element(planner.original_state_dict, planner.mappings[key], value)
     else:

@@ -21,7 +21,7 @@ from tensorkeep._mlflow._code import LoggedCode
 from tensorkeep._names import MISSING, dotted_name, inherits, is_class, is_instance
 from tensorkeep._torch import _devices
 from tensorkeep._trust._policy import Policy
-from tensorkeep._trust._resolver import Refusal, Resolver
+from tensorkeep._trust._resolver import Refusal, Resolver, package_names
 
 WEIGHTS = "state_dict.pth"
 STRUCTURE = "structure.pth"
@@ -73,6 +73,7 @@ class Rebuilder:
         self,
         cls: type[nn.Module] | None,
         trusted: Iterable[object],
+        imports: Iterable[str],
         rename: Mapping[str, object],
         map_location: _devices.MapLocation,
         importable: LoggedCode | None,
@@ -80,6 +81,7 @@ class Rebuilder:
         """`importable` is the logged code if the caller trusts it."""
         self._cls, self._map_location, self._importable = cls, map_location, importable
         self._trusted, self._rename = list(trusted), dict(rename)
+        self._imports = package_names(imports)
 
     def from_pickle(self, file: Path) -> nn.Module:
         """From what mlflow.pytorch saved."""
@@ -130,7 +132,8 @@ class Rebuilder:
             }
             code.import_modules(sorted(set(modules.values())))
             self._trusted += [name for name, module in modules.items() if code.defines(module)]
-        return materialize(root, Policy(self._trusted, self._rename), self._map_location)
+        policy = Policy(self._trusted, self._rename, imports=self._imports)
+        return materialize(root, policy, self._map_location)
 
     def _constructor(self, name: str) -> type[nn.Module]:
         names = Resolver(self._trusted, self._rename)

@@ -15,9 +15,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tensorkeep import _core
 from tensorkeep._core import Node
-from tensorkeep._errors import UntrustedError
 from tensorkeep._names import MISSING, class_attribute, inherits, is_class, look_up, owners
 from tensorkeep._trust import _data, _instances
+from tensorkeep._trust._advice import untrusted
 from tensorkeep._trust._allowed import FUNCTIONS, HELPERS, HOOKS, KERNEL_LAYERS, METHODS, RUN_CODE
 from tensorkeep._trust._opaque import opaque_name
 from tensorkeep._trust._recipe import Recipe
@@ -47,10 +47,11 @@ class Policy:
         rename: Mapping[str, object] | None = None,
         unknown: Unknown = "raise",
         weights_only: bool = False,
+        imports: Iterable[str] = (),
     ) -> None:
         if unknown not in ("raise", "keep"):
             raise ValueError(f'unknown must be "raise" or "keep", not {unknown!r}')
-        self._names = Resolver(() if weights_only else trusted, rename)
+        self._names = Resolver((), rename) if weights_only else Resolver(trusted, rename, imports)
         self._keep, self._weights_only = unknown == "keep", weights_only
         self._refused: set[int] = set()
         self._trusted: set[int] = set()
@@ -62,12 +63,14 @@ class Policy:
     def expect(self, root: Node, cls: type[Any]) -> None:
         """Let `cls` stand in for a top-level class of the same name, unless that is still there."""
         if root.name and root.name.endswith(f".{cls.__name__}"):
+            self._names.import_if_allowed(root.name, str(root.module))
             found = self._names.find(root.name)
             if found is MISSING or found is cls:
                 self._names.add_rename(root.name, cls)
 
     def record_class(self, name: str) -> Any:
         """The class that a Checkpoint names for its hyperparameters, if it may be used, or None."""
+        self._names.import_if_allowed(name, name.rpartition(".")[0])
         cls = self._names.find(name)
         is_record = is_class(cls) and _kind(cls, name) in ("dataclass", "namedtuple")
         return cls if is_record and not self._weights_only and not _objection(cls) else None
@@ -87,8 +90,12 @@ class Policy:
         found = _core.Audit(root)
         instances, references = found.instances(), found.references()
         self._hashed, self._used_as_data = found.hashed_ids(), found.ids_used_as_data()
+        # All of them first, so that no ruling depends on the order of the file.
+        for name, module in dict.fromkeys((n.name, n.module) for n in references + instances):
+            if name and module:
+                self._names.import_if_allowed(name, module)
         plan = Plan({}, {})
-        advice: dict[str, str] = {}
+        refusals: list[Refusal] = []
         # Methods, partials and calls of objects go by the rulings on what they are made from.
         instances.sort(key=lambda node: (node.name in (None, _GETATTR, _PARTIAL), node.id))
         for node in references + instances:
@@ -99,10 +106,9 @@ class Policy:
                     plan.recipes[node.id] = self._recipe(node)
             except Refusal as refusal:
                 self._refused.add(node.id)
-                if refusal.name is not None:
-                    advice.setdefault(refusal.name, refusal.advice)
+                refusals.append(refusal.with_traceback(None))
         if self._refused and not self._keep:
-            raise _untrusted(advice, "tk.load_state_dict and tk.open read its weights")
+            raise untrusted(refusals, "tk.load_state_dict and tk.open read its weights")
         self._keep_refused(plan, references, instances)
         return plan
 
@@ -352,16 +358,5 @@ def _ingredients(node: Node) -> list[Node]:
 
 def require_data(names: Iterable[str]) -> None:
     """Raise UntrustedError if there are any `names`, which `Policy.beyond_data` gave."""
-    if advice := dict.fromkeys(names, _NOT_DATA):
-        raise _untrusted(advice, "tk.open reads its tensors")
-
-
-def _untrusted(advice: dict[str, str], way_out: str) -> UntrustedError:
-    lines = "".join(
-        f"\n  {_core.printable(f'{name} {why}')}." for name, why in sorted(advice.items())
-    )
-    return UntrustedError(
-        f"it needs classes or functions that are not trusted:{lines.removesuffix('.')}",
-        advice,
-        remedy=f"{way_out} without any of them",
-    )
+    if refusals := [Refusal(name, _NOT_DATA) for name in names]:
+        raise untrusted(refusals, "tk.open reads its tensors")

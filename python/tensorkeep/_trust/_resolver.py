@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import pkgutil
 import sys
 from collections.abc import Iterable, Mapping
@@ -18,10 +19,21 @@ class Refusal(Exception):
         self.name, self.advice = name, advice
 
 
-class Resolver:
-    """Applies the caller's `rename` and `trusted`. It imports only what the caller trusted."""
+class NotImported(Refusal):
+    """A refusal that naming its package in `imports=` would lift."""
 
-    def __init__(self, trusted: Iterable[Any], rename: Mapping[str, Any] | None) -> None:
+    def __init__(self, name: str) -> None:
+        super().__init__(name, "is not imported")
+
+
+class Resolver:
+    """Applies the caller's `rename`, `trusted` and `imports`, and imports nothing else."""
+
+    def __init__(
+        self, trusted: Iterable[Any], rename: Mapping[str, Any] | None, imports: Iterable[str] = ()
+    ) -> None:
+        self._packages = package_names(imports)
+        self._failed_imports: dict[str, Exception] = {}
         if isinstance(trusted, bool | str) or is_class(trusted):
             raise TypeError("trusted takes a list of classes, functions or dotted names")
         self._trusted: dict[str, Any] = {}
@@ -54,6 +66,18 @@ class Resolver:
         target = self._rename.get(name, "")
         return look_up(self.current_name(name)) if isinstance(target, str) else target
 
+    def import_if_allowed(self, name: str, module: str) -> None:
+        """Import the module that `name` was saved from, if it is in the caller's packages."""
+        if not self._packages or self.find(name) is not MISSING:
+            return
+        module = self.current_name(module)
+        is_inside = any(f"{module}.".startswith(f"{package}.") for package in self._packages)
+        if is_inside and _is_importable(module) and module not in self._failed_imports:
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                self._failed_imports[module] = error
+
     def is_trusted(self, name: str) -> bool:
         if name in self._trusted or self.current_name(name) in self._trusted:
             return True
@@ -79,12 +103,11 @@ class Resolver:
         found, current = self.find(name), self.current_name(name)
         if found is MISSING:
             module = self.current_name(module)
-            if module not in sys.modules:
-                raise Refusal(
-                    current,
-                    f"is not imported. If it is a module, dataclass, NamedTuple or enum class, "
-                    f"`import {module}` is all that it needs; if it has moved, pass rename=",
-                )
+            if error := self._failed_imports.get(module):
+                advice = f"cannot be imported ({error}). If it has moved, pass rename="
+                raise Refusal(current, advice)
+            if module not in sys.modules and _is_importable(module):
+                raise NotImported(current)
             raise Refusal(
                 current,
                 f"is not in {module}. Define it there, or pass rename={{'{name}': ItsClass}}",
@@ -96,3 +119,16 @@ class Resolver:
                 f"pass rename={{'{name}': {found.__name__}}}",
             )
         return found
+
+
+def package_names(imports: Iterable[str]) -> list[str]:
+    """The caller's `imports=`, checked."""
+    if not isinstance(imports, bool | str) and all(map(_is_importable, names := list(imports))):
+        return names
+    raise TypeError('imports takes a list of the names of packages, as in ["transformers"]')
+
+
+def _is_importable(module: object) -> bool:
+    """Importing a `__main__` would run a program."""
+    parts = module.split(".") if isinstance(module, str) else [""]
+    return all(part.isidentifier() and part != "__main__" for part in parts)

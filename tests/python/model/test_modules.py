@@ -57,7 +57,7 @@ class TestMovedClasses:
             return model, saved(model, torch.save)
 
     def test_the_error_says_what_to_do(self, old):
-        with pytest.raises(tk.UntrustedError, match=r"import old\.models.*rename=") as refused:
+        with pytest.raises(tk.UntrustedError, match=r"rename=.*imports=\['old'\]") as refused:
             loaded(old[1])
         assert refused.value.names == ["old.models.Net"]
 

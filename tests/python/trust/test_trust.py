@@ -327,7 +327,7 @@ def test_only_a_trusted_name_is_imported(tmp_path, monkeypatch):
     (tmp_path / "not_imported_yet.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     data = b"\x80\x02cnot_imported_yet\nThing\n)\x81."
-    with pytest.raises(tk.UntrustedError, match="`import not_imported_yet`"):
+    with pytest.raises(tk.UntrustedError, match=r"imports=\['not_imported_yet'\]"):
         loaded(data, trusted=["not_imported_yet", "not_imported_yet.Other"])
     assert not marker.exists() and "not_imported_yet" not in sys.modules
     assert type(loaded(data, trusted=["not_imported_yet.Thing"])).__name__ == "Thing"
