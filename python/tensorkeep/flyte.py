@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+import threading
+import traceback
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -63,7 +66,21 @@ class _Flytekit(Host):
 
         handle = self._context.user_space_params.checkpoint
         previous = file_in(handle._checkpoint_src) if handle.prev_exists() else None
-        return file_in(handle._checkpoint_dest), previous
+        return file_in(handle._checkpoint_dest) + _local_map_element(), previous
+
+
+def _local_map_element() -> str:
+    """A suffix that tells apart the elements of a local map, which flytekit gives one handle.
+
+    Only its loop knows which is running, and a task may call from a thread of its own.
+    """
+    frames = sys._current_frames()
+    for thread in (threading.current_thread(), threading.main_thread()):
+        for frame, _ in traceback.walk_stack(frames[thread.ident or 0]):
+            is_flytekits = frame.f_globals.get("__name__", "").startswith("flytekit.")
+            if is_flytekits and frame.f_code.co_name == "_raw_execute" and "i" in frame.f_locals:
+                return f"-{frame.f_locals['i']}"
+    return ""
 
 
 class _Transformer(TypeTransformer):  # type: ignore[misc]
@@ -81,13 +98,15 @@ class _Transformer(TypeTransformer):  # type: ignore[misc]
 
     def assert_type(self, t: Any, v: object) -> None:
         with failing_as(TypeTransformerFailedError):
-            _types.check(v, t)
+            if _types.file_named_by(v) is None:
+                _types.check(v, t)
 
     def to_literal(
         self, ctx: FlyteContext, python_val: object, python_type: Any, expected: LiteralType
     ) -> Literal:
         with failing_as(TypeTransformerFailedError):
-            uri = _Flytekit(ctx).put(python_val, python_type)
+            host = _Flytekit(ctx)
+            uri = host.put(host.value_of(python_val, python_type), python_type)
         return Literal(scalar=Scalar(blob=Blob(BlobMetadata(self._blob_type), uri)))
 
     def to_python_value(self, ctx: FlyteContext, lv: Literal, expected_python_type: Any) -> Any:

@@ -92,16 +92,23 @@ class _Transformer(TypeTransformer[Any]):
 
     def assert_type(self, t: Any, v: object) -> None:
         with failing_as(TypeTransformerFailedError):
-            _types.check(v, t)
+            if _types.file_named_by(v) is None:
+                _types.check(v, t)
 
     async def to_literal(
         self, python_val: object, python_type: Any, expected: LiteralType
     ) -> Literal:
-        # On this thread, so that no other coroutine changes the value while it is being written.
+        host = _Flyte2()
         with failing_as(TypeTransformerFailedError):
-            uri = _Flyte2().put(python_val, python_type)
+            value = host.value_of(python_val, python_type)
+            if host.raw_prefix() is None:
+                # The upload to the control plane needs the loop that is running this.
+                uri = await asyncio.to_thread(host.put, value, python_type)
+            else:
+                # On this thread, so that no other coroutine changes the value meanwhile.
+                uri = host.put(value, python_type)
         blob = Blob(metadata=BlobMetadata(type=self._blob_type), uri=uri)
-        return Literal(scalar=Scalar(blob=blob), hash=_types.content_hash(python_val))
+        return Literal(scalar=Scalar(blob=blob), hash=_types.content_hash(value))
 
     async def to_python_value(self, lv: Literal, expected_python_type: Any) -> Any:
         scalar = lv.scalar
@@ -117,7 +124,20 @@ class _Transformer(TypeTransformer[Any]):
         return _types.summary(python_val)
 
 
+def _keep_loop_free(transformer: Any) -> None:
+    """A dataclass's fields are stored by plain calls, whose uploads need the engine's loop."""
+    convert = transformer.to_literal
+
+    async def to_literal(*args: Any, **kwargs: Any) -> Any:
+        if _Flyte2().raw_prefix() is None:
+            return await asyncio.to_thread(asyncio.run, convert(*args, **kwargs))
+        return await convert(*args, **kwargs)
+
+    transformer.to_literal = to_literal
+
+
 def _register() -> None:
+    _keep_loop_free(TypeEngine._DATACLASS_TRANSFORMER)
     register_first(TypeEngine._REGISTRY, {kind.base: _Transformer(kind) for kind in KINDS})
     _fields.add_host(lambda: internal_ctx().has_raw_data, _Flyte2)
 

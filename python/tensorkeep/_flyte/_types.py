@@ -18,8 +18,10 @@ from tensorkeep._names import dotted_name, inherits, is_class, is_instance
 from tensorkeep._state_dict import StateDict
 from tensorkeep._torch._devices import MapLocation
 from tensorkeep._trust._policy import Policy
+from tensorkeep._trust._resolver import package_names
 
 _STOCK_CHECKPOINT = "flytekit.extras.pytorch.checkpoint.PyTorchCheckpoint"
+_ENGINE_FILES = ("flytekit.types.file.file.FlyteFile", "flyte.io._file.File")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,6 +34,7 @@ class Options:
     map_location: MapLocation = None
     trusted: Iterable[object] = ()
     rename: Mapping[str, object] | None = None
+    imports: Iterable[str] = ()
 
 
 class Kind(NamedTuple):
@@ -77,6 +80,11 @@ def check(value: object, annotation: Any) -> None:
         raise _mismatch(value, cls)
 
 
+def file_named_by(value: Any) -> str | None:
+    """The path or URL, if `value` is what an engine's command line makes of one."""
+    return str(value.path) if inherits(type(value), *_ENGINE_FILES) else None
+
+
 def savable(value: Any) -> object:
     """`value`, or the Checkpoint that stands for flytekit's PyTorchCheckpoint."""
     if inherits(type(value), _STOCK_CHECKPOINT):
@@ -97,7 +105,12 @@ def load(file: File | _core.Address, annotation: Any) -> Any:
     """The value in `file`, which must fit the annotation."""
     cls, options = _split(annotation)
     kind = kind_of(cls)
-    policy = Policy(options.trusted, options.rename)
+    imports = package_names(options.imports)
+    # Whoever annotates with a class has chosen its package.
+    package = cls.__module__.partition(".")[0]
+    if kind in (TENSOR, MODULE) and package.isidentifier() and package != "__main__":
+        imports.append(package)
+    policy = Policy(options.trusted, options.rename, imports=imports)
     with parsed(file, True) as contents:
         root = whole_value(contents)
         if kind in (TENSOR, MODULE):
