@@ -260,7 +260,7 @@ def test_containers_hand_over_through_s3(s3, execute):
 
     failed = execute("stranger", "use", f"{made}/outputs.pb")
     message = errors_pb2.ErrorDocument.FromString(s3.fs.cat(f"{failed}/error.pb")).error.message
-    assert "`import nets`" in message and f"{blob.uri}: it needs" in message
+    assert "imports=['nets']" in message and f"{blob.uri}: it needs" in message
 
 
 def test_attempts_resume_even_after_one_that_saved_nothing(s3, execute):
