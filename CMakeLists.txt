@@ -23,7 +23,7 @@ tensorkeep_find_dependencies(ZLIB fmt nlohmann_json ${command_dependencies})
 
 # From the bottom up, each with the public headers that it declares.
 include(cmake/Layers.cmake)
-tensorkeep_add_layer(base error text)
+tensorkeep_add_layer(base context error text)
 tensorkeep_add_layer(value dtype storage tensor value walk)
 tensorkeep_add_layer(io io progress)
 tensorkeep_add_layer(formats file)

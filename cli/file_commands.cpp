@@ -1,24 +1,14 @@
 #include <algorithm>
 
 #include "commands.hpp"
-#include "tensorkeep/text.hpp"
+#include "tensorkeep/context.hpp"
 
 namespace tensorkeep::cli {
 namespace {
 
-template <class Action>
-decltype(auto) about(const Address& address, const Action& action) {
-  try {
-    return action();
-  } catch (Error& error) {
-    error.set_file(printable(address.label()));
-    throw;
-  }
-}
-
 File open_converted(const Address& address, const Conversion& conversion) {
   File file = open(address);
-  about(address, [&] { convert(file.graph, conversion); });
+  in_file(address.label(), [&] { convert(file.graph, conversion); });
   return file;
 }
 
@@ -26,7 +16,7 @@ File open_converted(const Address& address, const Conversion& conversion) {
 
 int show(const Options& options) {
   const File file = open(options.input);
-  const std::string report = about(options.input, [&] {
+  const std::string report = in_file(options.input.label(), [&] {
     if (options.html)
       return render_html_page(file,
                               std::filesystem::path(options.input.label()).filename().string());

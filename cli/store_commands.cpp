@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "commands.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/text.hpp"
 
 namespace tensorkeep::cli {
@@ -15,9 +16,7 @@ using Json = nlohmann::ordered_json;
 Store existing_store(const Address& address) {
   const DirectoryPtr folder = address.as_folder();
   if (!address.step && Store::exists(*folder)) return Store(folder);
-  FormatError error("it is not a store");
-  error.set_file(printable(address.label()));
-  throw FormatError(error);
+  return in_file(address.label(), []() -> Store { throw FormatError("it is not a store"); });
 }
 
 // In ASCII alone, so that it is safe on a terminal.

@@ -1,9 +1,9 @@
 #include "tensorkeep/convert.hpp"
 
 #include "api/files.hpp"
-#include "base/context.hpp"
 #include "folders/sharded.hpp"
 #include "model/weights.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/inspect.hpp"
 
 namespace tensorkeep {

@@ -1,6 +1,6 @@
 #include "api/files.hpp"
-#include "base/context.hpp"
 #include "folders/folder.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/store.hpp"
 #include "value/walk.hpp"
 
@@ -17,6 +17,11 @@ SourcePtr open_if_file(const Address& address) {
   }
 }
 
+void throw_missing_or_empty(const Address& folder) {
+  throw PathError("there is no such folder, or it is empty", folder.label(),
+                  std::errc::no_such_file_or_directory);
+}
+
 File open(const Address& address, bool verify) {
   return in_file(address.label(), [&] {
     if (const SourcePtr source = open_if_file(address))
@@ -24,10 +29,7 @@ File open(const Address& address, bool verify) {
     const DirectoryPtr folder = address.as_folder();
     if (address.step || Store::exists(*folder)) return Store(folder).load(address.step);
     const std::vector<std::string> names = folder->list();
-    if (names.empty() && address.name.empty()) {
-      throw PathError("there is no such folder, or it is empty", address.label(),
-                      std::errc::no_such_file_or_directory);
-    }
+    if (names.empty() && address.name.empty()) throw_missing_or_empty(address);
     return read_folder(*folder, names, verify);
   });
 }

@@ -8,6 +8,9 @@ namespace tensorkeep {
 /// The file at the address, or null if that is a folder or a step.
 SourcePtr open_if_file(const Address& address);
 
+/// An object store cannot tell the two apart.
+[[noreturn]] void throw_missing_or_empty(const Address& folder);
+
 /// Throws unless a file may be written there.
 void require_file_address(const Address& address);
 

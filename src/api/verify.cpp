@@ -5,11 +5,11 @@
 #include <fmt/format.h>
 
 #include "api/files.hpp"
-#include "base/context.hpp"
 #include "folders/dcp.hpp"
 #include "folders/sharded.hpp"
 #include "formats/lookalikes.hpp"
 #include "store/folder.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/inspect.hpp"
 #include "tensorkeep/store.hpp"
 
@@ -247,14 +247,10 @@ std::vector<Verdict> verify_unlabelled(const Address& address) {
   std::set<std::string> visited;
   std::vector<Verdict> verdicts;
   verify_folder(address.as_folder(), visited, verdicts);
-  if (verdicts.empty() && address.as_folder()->list().empty()) {
-    throw PathError("there is no such folder, or it is empty", address.label(),
-                    std::errc::no_such_file_or_directory);
-  }
-  if (verdicts.empty())
-    throw PathError("it is a folder that holds no checkpoint", address.label(),
-                    std::errc::is_a_directory);
-  return verdicts;
+  if (!verdicts.empty()) return verdicts;
+  if (address.as_folder()->list().empty()) throw_missing_or_empty(address);
+  throw PathError("it is a folder that holds no checkpoint", address.label(),
+                  std::errc::is_a_directory);
 }
 
 }  // namespace

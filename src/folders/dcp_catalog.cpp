@@ -7,10 +7,10 @@
 #include <random>
 #include <set>
 
-#include "base/context.hpp"
 #include "base/json.hpp"
 #include "base/limits.hpp"
 #include "io/checksum.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/text.hpp"
 
 namespace tensorkeep::dcp {

@@ -5,10 +5,10 @@
 #include <map>
 #include <set>
 
-#include "base/context.hpp"
 #include "folders/dcp.hpp"
 #include "formats/zip/layout.hpp"
 #include "io/parallel.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/expansion.hpp"
 #include "value/views.hpp"

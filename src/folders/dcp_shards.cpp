@@ -8,13 +8,13 @@
 #include <set>
 #include <unordered_map>
 
-#include "base/context.hpp"
 #include "folders/dcp.hpp"
 #include "formats/torch/loadable.hpp"
 #include "formats/torch/pickle.hpp"
 #include "formats/zip/layout.hpp"
 #include "io/parallel.hpp"
 #include "io/source_storage.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"

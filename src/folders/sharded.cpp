@@ -8,9 +8,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "base/context.hpp"
 #include "base/json.hpp"
 #include "base/limits.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/walk.hpp"
 

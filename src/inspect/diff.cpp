@@ -8,12 +8,12 @@
 
 #include <fmt/format.h>
 
-#include "base/context.hpp"
 #include "inspect/canonical.hpp"
 #include "inspect/digest.hpp"
 #include "io/parallel.hpp"
 #include "model/describe.hpp"
 #include "model/places.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/expansion.hpp"
 #include "value/numbers.hpp"

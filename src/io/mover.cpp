@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/context.hpp"
 #include "io/parallel.hpp"
 #include "io/posix/platform.hpp"
 #include "io/source_storage.hpp"
+#include "tensorkeep/context.hpp"
 
 namespace tensorkeep {
 namespace {

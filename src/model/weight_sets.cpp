@@ -8,6 +8,7 @@
 #include "model/labels.hpp"
 #include "model/module_weights.hpp"
 #include "tensorkeep/error.hpp"
+#include "value/numbers.hpp"
 #include "value/numpy.hpp"
 #include "value/walk.hpp"
 
@@ -33,10 +34,7 @@ struct Traits {
   std::optional<DType> dtype{};
   bool is_parameter = false;
 
-  bool is_integer() const {
-    return dtype && (info(*dtype).category == Category::Signed ||
-                     info(*dtype).category == Category::Unsigned);
-  }
+  bool is_integer() const { return dtype && tensorkeep::is_integer(*dtype); }
 };
 
 Traits traits_of(const Node& weight) {

@@ -8,12 +8,12 @@
 
 #include <fmt/format.h>
 
-#include "base/context.hpp"
 #include "io/mover.hpp"
 #include "io/parallel.hpp"
 #include "store/prune.hpp"
 #include "store/step_reader.hpp"
 #include "store/step_writer.hpp"
+#include "tensorkeep/context.hpp"
 #include "tensorkeep/text.hpp"
 
 namespace tensorkeep {

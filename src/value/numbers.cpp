@@ -184,6 +184,10 @@ void decode(DType dtype, std::span<const std::byte> bytes, std::vector<double>& 
   }
 }
 
+bool is_integer(DType dtype) {
+  return info(dtype).category == Category::Signed || info(dtype).category == Category::Unsigned;
+}
+
 bool is_castable(DType dtype) {
   return info(dtype).category == Category::Float && dtype != DType::Float8E8M0FNU &&
          dtype != DType::Float4E2M1FNx2;

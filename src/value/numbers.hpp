@@ -9,6 +9,9 @@
 // Elements as numbers.
 namespace tensorkeep {
 
+/// Signed or unsigned. Booleans and quantized dtypes are not.
+bool is_integer(DType dtype);
+
 /// Replaces `out` by the numbers in `bytes`: one for most elements, two for a complex or packed
 /// float, and the stored integer for a quantized one.
 void decode(DType dtype, std::span<const std::byte> bytes, std::vector<double>& out);

@@ -14,7 +14,7 @@
 #include "value/views.hpp"
 
 // Without its sign, a float's code grows with its value. So the values that overflow are one range
-// of codes, and finding them takes no decoding.
+// of codes, and finding them takes no decoding. Integers are decoded, and compared as numbers.
 namespace tensorkeep {
 namespace {
 
@@ -83,10 +83,6 @@ bool has_code_in(std::span<const std::byte> bytes, CodeRange range) {
     found |= static_cast<Code>((code & kMagnitude) - begin) < count ? 1 : 0;
   }
   return found != 0;
-}
-
-bool is_integer(DType dtype) {
-  return info(dtype).category == Category::Signed || info(dtype).category == Category::Unsigned;
 }
 
 /// The whole numbers from `low` up to, but without, `end`.

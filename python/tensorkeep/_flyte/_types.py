@@ -18,7 +18,7 @@ from tensorkeep._names import dotted_name, inherits, is_class, is_instance
 from tensorkeep._state_dict import StateDict
 from tensorkeep._torch._devices import MapLocation
 from tensorkeep._trust._policy import Policy
-from tensorkeep._trust._resolver import package_names
+from tensorkeep._trust._resolver import is_importable, package_names
 
 _STOCK_CHECKPOINT = "flytekit.extras.pytorch.checkpoint.PyTorchCheckpoint"
 _ENGINE_FILES = ("flytekit.types.file.file.FlyteFile", "flyte.io._file.File")
@@ -108,7 +108,7 @@ def load(file: File | _core.Address, annotation: Any) -> Any:
     imports = package_names(options.imports)
     # Whoever annotates with a class has chosen its package.
     package = cls.__module__.partition(".")[0]
-    if kind in (TENSOR, MODULE) and package.isidentifier() and package != "__main__":
+    if kind in (TENSOR, MODULE) and is_importable(package):
         imports.append(package)
     policy = Policy(options.trusted, options.rename, imports=imports)
     with parsed(file, True) as contents:

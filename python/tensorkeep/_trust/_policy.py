@@ -90,10 +90,8 @@ class Policy:
         found = _core.Audit(root)
         instances, references = found.instances(), found.references()
         self._hashed, self._used_as_data = found.hashed_ids(), found.ids_used_as_data()
-        # All of them first, so that no ruling depends on the order of the file.
-        for name, module in dict.fromkeys((n.name, n.module) for n in references + instances):
-            if name and module:
-                self._names.import_if_allowed(name, module)
+        if self._names.may_import:
+            self._import_for(references + instances)
         plan = Plan({}, {})
         refusals: list[Refusal] = []
         # Methods, partials and calls of objects go by the rulings on what they are made from.
@@ -111,6 +109,12 @@ class Policy:
             raise untrusted(refusals, "tk.load_state_dict and tk.open read its weights")
         self._keep_refused(plan, references, instances)
         return plan
+
+    def _import_for(self, nodes: list[Node]) -> None:
+        """Before any ruling, so that none depends on the order of the file."""
+        for name, module in dict.fromkeys((node.name, node.module) for node in nodes):
+            if name and module:
+                self._names.import_if_allowed(name, module)
 
     def _reference(self, node: Node) -> Any:
         """A class or function that is stored as a value. Loading never calls it."""

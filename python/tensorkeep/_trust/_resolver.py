@@ -66,13 +66,17 @@ class Resolver:
         target = self._rename.get(name, "")
         return look_up(self.current_name(name)) if isinstance(target, str) else target
 
+    @property
+    def may_import(self) -> bool:
+        return bool(self._packages)
+
     def import_if_allowed(self, name: str, module: str) -> None:
         """Import the module that `name` was saved from, if it is in the caller's packages."""
         if not self._packages or self.find(name) is not MISSING:
             return
         module = self.current_name(module)
         is_inside = any(f"{module}.".startswith(f"{package}.") for package in self._packages)
-        if is_inside and _is_importable(module) and module not in self._failed_imports:
+        if is_inside and is_importable(module) and module not in self._failed_imports:
             try:
                 importlib.import_module(module)
             except Exception as error:
@@ -106,7 +110,7 @@ class Resolver:
             if error := self._failed_imports.get(module):
                 advice = f"cannot be imported ({error}). If it has moved, pass rename="
                 raise Refusal(current, advice)
-            if module not in sys.modules and _is_importable(module):
+            if module not in sys.modules and is_importable(module):
                 raise NotImported(current)
             raise Refusal(
                 current,
@@ -123,12 +127,12 @@ class Resolver:
 
 def package_names(imports: Iterable[str]) -> list[str]:
     """The caller's `imports=`, checked."""
-    if not isinstance(imports, bool | str) and all(map(_is_importable, names := list(imports))):
+    if not isinstance(imports, bool | str) and all(map(is_importable, names := list(imports))):
         return names
     raise TypeError('imports takes a list of the names of packages, as in ["transformers"]')
 
 
-def _is_importable(module: object) -> bool:
+def is_importable(module: object) -> bool:
     """Importing a `__main__` would run a program."""
     parts = module.split(".") if isinstance(module, str) else [""]
     return all(part.isidentifier() and part != "__main__" for part in parts)

@@ -5,6 +5,7 @@
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/text.hpp"
 
+// Saying in which file, and where in it, an error arose.
 namespace tensorkeep {
 
 /// Runs `action`. If it throws one of our errors, adds `place()` to that.
