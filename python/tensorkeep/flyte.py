@@ -98,15 +98,13 @@ class _Transformer(TypeTransformer):  # type: ignore[misc]
 
     def assert_type(self, t: Any, v: object) -> None:
         with failing_as(TypeTransformerFailedError):
-            if _types.file_named_by(v) is None:
-                _types.check(v, t)
+            _types.check(v, t)
 
     def to_literal(
         self, ctx: FlyteContext, python_val: object, python_type: Any, expected: LiteralType
     ) -> Literal:
         with failing_as(TypeTransformerFailedError):
-            host = _Flytekit(ctx)
-            uri = host.put(host.value_of(python_val, python_type), python_type)
+            uri = _Flytekit(ctx).put(python_val, python_type)
         return Literal(scalar=Scalar(blob=Blob(BlobMetadata(self._blob_type), uri)))
 
     def to_python_value(self, ctx: FlyteContext, lv: Literal, expected_python_type: Any) -> Any:

@@ -92,23 +92,21 @@ class _Transformer(TypeTransformer[Any]):
 
     def assert_type(self, t: Any, v: object) -> None:
         with failing_as(TypeTransformerFailedError):
-            if _types.file_named_by(v) is None:
-                _types.check(v, t)
+            _types.check(v, t)
 
     async def to_literal(
         self, python_val: object, python_type: Any, expected: LiteralType
     ) -> Literal:
         host = _Flyte2()
         with failing_as(TypeTransformerFailedError):
-            value = host.value_of(python_val, python_type)
             if host.raw_prefix() is None:
                 # The upload to the control plane needs the loop that is running this.
-                uri = await asyncio.to_thread(host.put, value, python_type)
+                uri = await asyncio.to_thread(host.put, python_val, python_type)
             else:
                 # On this thread, so that no other coroutine changes the value meanwhile.
-                uri = host.put(value, python_type)
+                uri = host.put(python_val, python_type)
         blob = Blob(metadata=BlobMetadata(type=self._blob_type), uri=uri)
-        return Literal(scalar=Scalar(blob=blob), hash=_types.content_hash(value))
+        return Literal(scalar=Scalar(blob=blob), hash=_types.content_hash(python_val))
 
     async def to_python_value(self, lv: Literal, expected_python_type: Any) -> Any:
         scalar = lv.scalar

@@ -43,11 +43,6 @@ class Host(abc.ABC):
     def checkpoint_uris(self) -> tuple[str, str | None]:
         """Where this attempt's checkpoint goes, and where the previous attempt's went."""
 
-    def value_of(self, value: object, annotation: Any) -> object:
-        """`value`, or what it holds if it is a file that was named on a command line."""
-        file = _types.file_named_by(value)
-        return value if file is None else self.get(file, annotation)
-
     def put(self, value: object, annotation: Any) -> str:
         """Store `value` as a new blob, and return its URI."""
         _types.check(value, annotation)

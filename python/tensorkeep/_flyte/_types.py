@@ -21,7 +21,6 @@ from tensorkeep._trust._policy import Policy
 from tensorkeep._trust._resolver import is_importable, package_names
 
 _STOCK_CHECKPOINT = "flytekit.extras.pytorch.checkpoint.PyTorchCheckpoint"
-_ENGINE_FILES = ("flytekit.types.file.file.FlyteFile", "flyte.io._file.File")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,11 +77,6 @@ def check(value: object, annotation: Any) -> None:
         fits = is_instance(value, dict if kind_of(cls) is STATE_DICT else cls)
     if not fits:
         raise _mismatch(value, cls)
-
-
-def file_named_by(value: Any) -> str | None:
-    """The path or URL, if `value` is what an engine's command line makes of one."""
-    return str(value.path) if inherits(type(value), *_ENGINE_FILES) else None
 
 
 def savable(value: Any) -> object:

@@ -1,31 +1,13 @@
-"""Starting Flyte runs as users do: from a command line, remotely, and as a map."""
+"""Starting Flyte runs as users do: in a new process, remotely, and as a map."""
 
 import os
 import subprocess
 import sys
 
-import pytest
 from torch import nn
 
 import tensorkeep as tk
 from support import run_python
-
-FLYTEKIT = """
-import tensorkeep as tk, tensorkeep.flyte
-from flytekit import task
-
-@task
-def step(start: tk.Checkpoint) -> int:
-    return start.step
-"""
-FLYTE2 = """
-import flyte, tensorkeep as tk, tensorkeep.flyte2
-env = flyte.TaskEnvironment("test")
-
-@env.task
-async def step(start: tk.Checkpoint) -> int:
-    return start.step
-"""
 
 
 def run_in(folder, source, *command):
@@ -39,13 +21,21 @@ def run_in(folder, source, *command):
     return result.stdout
 
 
-@pytest.mark.parametrize(
-    "source, command", [(FLYTEKIT, "pyflyte run"), (FLYTE2, "flyte run --local")], ids=["1", "2"]
-)
-def test_a_command_line_takes_a_file(tmp_path, source, command):
-    tk.save(tk.Checkpoint(nn.Linear(1, 1), step=271828), tmp_path / "start.pt")
-    arguments = ["flow.py", "step", "--start", "start.pt"]
-    assert "271828" in run_in(tmp_path, source, *command.split(), *arguments)
+def test_a_file_in_a_union_stays_a_file(tmp_path):
+    tk.save(nn.Linear(1, 1), tmp_path / "model.pt")
+    source = """
+import tensorkeep.flyte
+from flytekit import task
+from flytekit.types.file import FlyteFile
+from torch import nn
+
+@task
+def make() -> nn.Module | FlyteFile:
+    return FlyteFile("model.pt")
+
+print(type(make()).__name__)
+"""
+    assert run_in(tmp_path, source, sys.executable, "flow.py").split()[-1] == "FlyteFile"
 
 
 def test_each_element_of_a_local_map_has_its_own_checkpoint(tmp_path):
