@@ -23,7 +23,8 @@ enum class Format : std::uint8_t {
   Pickle,
   Safetensors,
   Store,
-  Distributed
+  Distributed,
+  Exported,  ///< A .pt2, of which the weights alone are read.
 };
 
 std::string_view name_of(Format format);

@@ -74,6 +74,10 @@ ConversionReport convert(const Address& from, const Address& to, const Conversio
       throw FormatError("it is a TorchScript archive, whose code cannot be converted",
                         Remedy::Action::TakeWeights);
     }
+    if (file.format == Format::Exported && to.name.ends_with(".pt2")) {
+      throw FormatError("it is an exported program, of which only the weights can be converted",
+                        "Give the result another suffix than .pt2");
+    }
     ConversionReport report = convert(file.graph, conversion);
     report.files = write_output(file, to, output);
     return report;

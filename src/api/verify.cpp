@@ -94,7 +94,7 @@ enum class Promise : std::uint8_t { Nothing, MaybeCheckpoint, Checkpoint };
 
 Promise promise_of(const std::string& name, const Names& sorted_names) {
   constexpr auto kCertain =
-      std::to_array<std::string_view>({".ckpt", ".pt", ".pth", ".pth.tar", ".safetensors"});
+      std::to_array<std::string_view>({".ckpt", ".pt", ".pt2", ".pth", ".pth.tar", ".safetensors"});
   constexpr auto kTrainerFiles =
       std::to_array<std::string_view>({"adapter_model", "diffusion_pytorch_model", "optimizer",
                                        "pytorch_model", "scheduler", "training_args"});

@@ -59,8 +59,9 @@ File read_unsigned_pickle(const SourcePtr& source, std::string_view head) {
 }  // namespace
 
 std::string_view name_of(Format format) {
-  constexpr std::array kNames{"torch zip",   "torch legacy", "TorchScript",           "pickle",
-                              "safetensors", "store step",   "distributed checkpoint"};
+  constexpr std::array kNames{
+      "torch zip",  "torch legacy",           "TorchScript",     "pickle", "safetensors",
+      "store step", "distributed checkpoint", "exported program"};
   return kNames[static_cast<std::size_t>(format)];
 }
 

@@ -11,7 +11,17 @@ bool starts_as_zip(std::string_view head);
 bool starts_as_torch_zip(std::string_view head);
 
 /// What torch.save has written since torch 1.6, and TorchScript archives.
+File read_saved_zip(const SourcePtr& source, bool verify);
+
+/// The same, or what torch.export.save writes.
 File read_torch_zip(const SourcePtr& source, bool verify);
+
+bool is_big_endian(const ZipReader& zip, const std::string& folder);
+
+bool is_exported(const ZipReader& zip);
+
+/// Adds the state dict of an exported program to `file`, and returns it.
+Node* read_exported(const ZipReader& zip, bool verify, File& file);
 
 void write_torch_zip(Node& root, const Metadata& metadata, const SinkOpener& open);
 

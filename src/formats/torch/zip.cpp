@@ -24,7 +24,6 @@ constexpr int kMetadataVersion = 1;
 
 [[noreturn]] void refuse_foreign_zip(const ZipReader& zip) {
   constexpr std::pair<std::string_view, std::string_view> kTelltales[] = {
-      {"/archive_format", "a torch.export archive; open it with torch.export.load"},
       {"/.data/extern_modules", "a torch.package archive; open it with torch.package"},
       {"/model.json", "a TorchScript archive from before torch 1.3"},
       {".npy", "a NumPy .npz archive; open it with numpy.load"},
@@ -66,15 +65,6 @@ Node* read_pickle_record(const ZipReader& zip, const std::string& stem, File& fi
     return slice(zip.open(*record), 0, size);
   };
   return read_torch_pickle(input, file.graph, {.open_storage = open_storage});
-}
-
-bool is_big_endian(const ZipReader& zip, const std::string& folder) {
-  const ZipReader::Record* record = zip.find(folder + "byteorder");
-  const std::string order = record ? zip.read(*record) : "little";
-  if (order != "little" && order != "big") {
-    throw CorruptError("it has the unknown byte order " + in_quotes(order));
-  }
-  return order == "big";
 }
 
 Metadata read_metadata(const ZipReader& zip, const std::string& folder) {
@@ -119,7 +109,48 @@ void attach_constants(Graph& graph, const Node& constants) {
                                                 graph.add(std::move(named)));
 }
 
+void read_saved(ZipReader& zip, bool verify, File& file) {
+  const std::string folder = find_folder(zip);
+  if (const auto* list = zip.find(folder + std::string(kChecksumRecord)); list && verify) {
+    std::unordered_map<std::string, Checksums> by_full_name;
+    for (auto& [name, checksums] : parse_checksum_list(zip.read(*list))) {
+      by_full_name[folder + name] = std::move(checksums);
+    }
+    zip.use_block_checksums(std::move(by_full_name));
+  }
+  file.graph.set_root(read_pickle_record(zip, folder + "data", file));
+  if (zip.find(folder + "constants.pkl")) {
+    file.format = Format::TorchScript;
+    arrange_script_modules(file.graph, zip, folder);
+    attach_constants(file.graph, *read_pickle_record(zip, folder + "constants", file));
+  }
+  if (is_big_endian(zip, folder)) swap_storages(*file.graph.root());
+  file.metadata = read_metadata(zip, folder);
+}
+
+/// `read(zip, file)` gives the file its value. What it leaves unopened can still be verified.
+template <class Read>
+File read_zip(const SourcePtr& source, bool verify, const Read& read) {
+  const auto zip = std::make_shared<ZipReader>(source, verify);
+  File file{.has_checksums = zip->has_checksums(), .size = zip->end().zip_size};
+  read(*zip, file);
+  for (const ZipReader::Record* record : zip->unopened()) {
+    if (record->is_readable()) file.unused.push_back({record->name, zip->open(*record)});
+  }
+  file.unused.push_back({"", deferred_check([zip, source] { check_zip_framing(*zip, *source); })});
+  return file;
+}
+
 }  // namespace
+
+bool is_big_endian(const ZipReader& zip, const std::string& folder) {
+  const ZipReader::Record* record = zip.find(folder + "byteorder");
+  const std::string order = record ? zip.read(*record) : "little";
+  if (order != "little" && order != "big") {
+    throw CorruptError("it has the unknown byte order " + in_quotes(order));
+  }
+  return order == "big";
+}
 
 bool starts_as_zip(std::string_view head) {
   return !head.empty() && zip::kLocalSignature.starts_with(head.substr(0, 4));
@@ -131,31 +162,17 @@ bool starts_as_torch_zip(std::string_view head) {
                                  head.find("/data/0") != std::string_view::npos);
 }
 
-File read_torch_zip(const SourcePtr& source, bool verify) {
-  const auto zip = std::make_shared<ZipReader>(source, verify);
-  const std::string folder = find_folder(*zip);
-  if (const auto* list = zip->find(folder + std::string(kChecksumRecord)); list && verify) {
-    std::unordered_map<std::string, Checksums> by_full_name;
-    for (auto& [name, checksums] : parse_checksum_list(zip->read(*list))) {
-      by_full_name[folder + name] = std::move(checksums);
-    }
-    zip->use_block_checksums(std::move(by_full_name));
-  }
+File read_saved_zip(const SourcePtr& source, bool verify) {
+  return read_zip(source, verify,
+                  [&](ZipReader& zip, File& file) { read_saved(zip, verify, file); });
+}
 
-  File file{.has_checksums = zip->has_checksums(), .size = zip->end().zip_size};
-  file.graph.set_root(read_pickle_record(*zip, folder + "data", file));
-  if (zip->find(folder + "constants.pkl")) {
-    file.format = Format::TorchScript;
-    arrange_script_modules(file.graph, *zip, folder);
-    attach_constants(file.graph, *read_pickle_record(*zip, folder + "constants", file));
-  }
-  if (is_big_endian(*zip, folder)) swap_storages(*file.graph.root());
-  file.metadata = read_metadata(*zip, folder);
-  for (const ZipReader::Record* record : zip->unopened()) {
-    if (record->is_readable()) file.unused.push_back({record->name, zip->open(*record)});
-  }
-  file.unused.push_back({"", deferred_check([zip, source] { check_zip_framing(*zip, *source); })});
-  return file;
+File read_torch_zip(const SourcePtr& source, bool verify) {
+  return read_zip(source, verify, [&](ZipReader& zip, File& file) {
+    if (!is_exported(zip)) return read_saved(zip, verify, file);
+    file.format = Format::Exported;
+    file.graph.set_root(read_exported(zip, verify, file));
+  });
 }
 
 void write_torch_zip(Node& root, const Metadata& metadata, const SinkOpener& open) {
