@@ -5,6 +5,7 @@
 
 #include "base/depth_guard.hpp"
 #include "model/describe.hpp"
+#include "tensorkeep/checkpoint.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/budget.hpp"
 #include "value/compact.hpp"
@@ -62,6 +63,7 @@ void group_by_dots(std::vector<Place>& places, std::size_t depth = 0) {
     if (is_new) grouped.push_back({.label = entry->first});
     Place& group = grouped[entry->second];
     place.label.erase(0, dot + 1);
+    group.has_tensors |= place.has_tensors;
     group.bytes += place.bytes;
     group.unused_bytes += place.unused_bytes;
     group.children.push_back(std::move(place));
@@ -81,6 +83,18 @@ void group_by_dots(std::vector<Place>& places, std::size_t depth = 0) {
     });
   }
   places = std::move(grouped);
+}
+
+bool is_detail(const Place& place, Role role, bool is_in_module) {
+  constexpr std::uint64_t kSmallSetting = 1000;
+  if (place.label == kCheckpointKey || (role == Role::Attribute && place.label == "_metadata"))
+    return true;
+  if (place.has_tensors || place.bytes >= kSmallSetting) return false;
+  if (is_in_module && place.is_leaf) return true;
+  if (role != Role::Attribute) return false;
+  // An object, such as a model's configuration, is shown where it is first seen.
+  return place.label.starts_with('_') ||
+         (is_in_module && (!place.node->is<Object>() || !place.same_as.empty()));
 }
 
 class Outliner {
@@ -126,6 +140,7 @@ class Outliner {
     const DepthGuard guard(depth_);
     place.node = &node;
     place.is_leaf = leaves_.is_leaf(node);
+    place.has_tensors = node.is<Tensor>();
     if (!place.is_leaf) {
       const auto tie = ties_.find(node.as<Tensor>());
       const void* identity = tie != ties_.end()  ? tie->second
@@ -142,15 +157,14 @@ class Outliner {
   }
 
   void add_children(Node& node, Place& place, const std::string& path) {
-    constexpr std::uint64_t kSmallSetting = 1000;
     const bool is_module = module_attributes(node) != nullptr;
     for (Child& child : children_of(node)) {
       const std::string child_path = join_path(path, child.label);
       budget_.spend_on_path(child_path);
       Place& inner = place.children.emplace_back(Place{.label = std::move(child.label)});
       visit(*child.node, inner, child_path);
-      const bool is_setting = is_module && inner.is_leaf && inner.bytes < kSmallSetting;
-      inner.is_detail = is_setting || (child.role == Role::Attribute && inner.label == "_metadata");
+      inner.is_detail = is_detail(inner, child.role, is_module);
+      place.has_tensors |= inner.has_tensors;
       place.bytes += inner.bytes;
       place.unused_bytes += inner.unused_bytes;
     }
@@ -195,7 +209,7 @@ void add_shares(const Place& place, const std::string& path, std::uint64_t small
                 std::vector<Share>& shares) {
   Share rest{path, &place, place.bytes, place.unused_bytes, false};
   for (const Place& child : place.children) {
-    if (child.bytes < smallest) continue;
+    if (child.bytes < smallest || place.is_detail) continue;
     add_shares(child, join_path(path, child.label), smallest, shares);
     rest = {path, &place, rest.bytes - child.bytes, rest.unused_bytes - child.unused_bytes, true};
   }

@@ -16,7 +16,8 @@ struct Place {
   const Node* node = nullptr;
   std::string same_as{};  ///< The quoted path where a shared value was first seen, or empty.
   bool is_leaf = false;
-  bool is_detail = false;   ///< Bookkeeping, or a module's small settings.
+  bool has_tensors = false;
+  bool is_detail = false;   ///< Bookkeeping, private flags, or a module's small settings.
   std::uint64_t bytes = 0;  ///< With its children's. What is shared counts where it is first seen.
   std::uint64_t unused_bytes = 0;  ///< Of those, the parts of storages that no tensor views.
   std::vector<Place> children{};

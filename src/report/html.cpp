@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "report/text.hpp"
+#include "tensorkeep/checkpoint.hpp"
 #include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
@@ -107,6 +108,10 @@ std::string histogram(const Statistics& one) {
 std::string statistics_table(Node& root) {
   constexpr std::size_t kMostRows = 2000;
   std::vector<Statistics> all = statistics_of(root, kBins);
+  // A Checkpoint's own record has the random states, whose statistics say nothing.
+  std::erase_if(all, [](const Statistics& one) {
+    return one.path.find(kCheckpointKey) != std::string::npos;
+  });
   const std::size_t count = all.size();
   const auto is_bad = [](const Statistics& one) { return one.nans + one.infinities > 0; };
   if (count > kMostRows) {
