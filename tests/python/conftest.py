@@ -12,6 +12,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     DO_NOT_TRACK="1",
     FLYTE_DISABLE_SENTRY="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
@@ -43,3 +44,21 @@ def url(s3):
     fsspec.register_implementation("s3", s3fs.S3FileSystem, clobber=True)
     yield f"s3://bucket/{uuid.uuid4().hex}/value"
     fsspec.register_implementation("s3", before, clobber=True)
+
+
+@pytest.fixture(scope="session")
+def mlflow_url(tmp_path_factory):
+    from servers import mlflow_server
+
+    with mlflow_server(tmp_path_factory.mktemp("mlflow")) as url:
+        yield url
+
+
+@pytest.fixture
+def server(mlflow_url):
+    """An MLflow tracking server, which this process uses."""
+    import mlflow
+
+    mlflow.set_tracking_uri(mlflow_url)
+    yield mlflow_url
+    mlflow.set_tracking_uri(None)

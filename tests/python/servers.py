@@ -11,7 +11,7 @@ import urllib.request
 
 import s3fs
 
-from support import ROOT, unavailable
+from support import BIN, ROOT, child_environment, unavailable
 
 WEED = ROOT / ".venv-s3" / "bin" / "weed"
 
@@ -25,14 +25,14 @@ def free_ports(count):
 
 
 @contextlib.contextmanager
-def running(command, log, is_ready, **options):
+def running(command, log, is_ready, patience=180, **options):
     """Run a server and its children for the length of the block."""
     with open(log, "wb") as output:
         process = subprocess.Popen(
             list(map(str, command)), stdout=output, stderr=output, start_new_session=True, **options
         )
     try:
-        deadline = time.monotonic() + 180
+        deadline = time.monotonic() + patience
         while True:
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
             with contextlib.suppress(OSError):
@@ -51,6 +51,30 @@ def request(url, payload=None):
     call = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     with urllib.request.urlopen(call, timeout=60) as response:
         return response.read()
+
+
+@contextlib.contextmanager
+def mlflow_server(home):
+    (port,) = free_ports(1)
+    url = f"http://127.0.0.1:{port}"
+    command = [
+        *(BIN / "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1),
+        *("--backend-store-uri", f"sqlite:///{home}/mlflow.db", "--artifacts-destination", home),
+    ]
+    environment = child_environment(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    with running(command, home / "log", lambda: request(f"{url}/health"), env=environment):
+        yield url
+
+
+@contextlib.contextmanager
+def model_server(uri, log, *options, **environment):
+    """Yields a function that sends it inputs, and returns its predictions."""
+    (port,) = free_ports(1)
+    url = f"http://127.0.0.1:{port}"
+    command = [BIN / "mlflow", "models", "serve", "-m", uri, "-h", "127.0.0.1", "-p", port]
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"} | environment
+    with running([*command, *options], log, lambda: request(f"{url}/ping"), 900, env=environment):
+        yield lambda **payload: json.loads(request(f"{url}/invocations", payload))["predictions"]
 
 
 class S3:

@@ -18,7 +18,8 @@ import tensorkeep as tk
 HERE = pathlib.Path(__file__).parent
 ROOT = HERE.parent.parent
 CORPUS = ROOT.parent / "shared" / "corpus"
-COMMAND = pathlib.Path(sys.executable).with_name("tensorkeep")
+BIN = pathlib.Path(sys.executable).parent
+COMMAND = BIN / "tensorkeep"
 MIB = 1 << 20
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -15,6 +15,7 @@ from tensorkeep import _core
 from tensorkeep._io._remote import Remote
 from tensorkeep._io._streams import FileReader, Reader, Writer
 from tensorkeep._io._transfers import (
+    BufferedUpload,
     Download,
     MemoryUpload,
     RenamedUpload,
@@ -90,6 +91,16 @@ class Directory:
 
         cls = type(self._folder.fs)
         return cls.mv is not AbstractFileSystem.mv and not cls.async_impl
+
+
+class CloudDirectory(Directory):
+    """Google Cloud Storage through gcsfs, and Azure Blob Storage through adlfs."""
+
+    def guarantees(self) -> _core.Guarantees:
+        return _core.Guarantees(replaces_atomically=True, creates_exclusively=True)
+
+    def create(self, name: str, if_absent: bool) -> Writer:
+        return BufferedUpload(self._child(name), if_absent)
 
 
 class MemoryDirectory(Directory):

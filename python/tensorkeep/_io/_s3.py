@@ -27,6 +27,10 @@ def part_size(size: int) -> int:
     return max(SMALLEST_PART, -(-size // MOST_PARTS))
 
 
+def parts_in_flight(size: int) -> int:
+    return max(2, _BYTES_IN_FLIGHT // size)
+
+
 class S3Directory(Directory):
     def guarantees(self) -> _core.Guarantees:
         return _core.Guarantees(replaces_atomically=True, creates_exclusively=True)
@@ -114,7 +118,7 @@ class S3Upload(Upload):
             self._start("abort_multipart_upload").result()
 
     def _send_pending(self) -> None:
-        if len(self._sending) == max(2, _BYTES_IN_FLIGHT // self._part_size):
+        if len(self._sending) == parts_in_flight(self._part_size):
             self._sending[0].result()
             self._sending.popleft()
         part = self._start(

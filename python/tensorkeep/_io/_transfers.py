@@ -126,11 +126,10 @@ class Upload(Writer):
 
 
 class StagedUpload(Upload):
-    """For an object store: one upload of a finished local file replaces the object in one step.
+    """For an object store that we know nothing of: one upload of a finished local file.
 
-    Closing an fsspec file commits it, so it cannot be written as the save goes. Nor can it be
-    written to another name and moved: that is a copy and a delete there, and Azure's copy does
-    not wait.
+    Opening the target for writing might empty it. Nor can the file be written to another name and
+    moved: that is a copy and a delete there, and the copy may not wait.
     """
 
     def _begin(self) -> None:
@@ -159,12 +158,37 @@ class StagedUpload(Upload):
         try:
             shutil.copyfileobj(self._staged, file, 8 << 20)
         except BaseException:
-            # Or the garbage collector would close it, and so commit a part.
-            with suppress(Exception):
-                file.discard()
-                file.closed = True
+            _abandon(file)
             raise
         file.close()
+
+
+class BufferedUpload(Upload):
+    """For a driver whose files send blocks as they fill, which count only once the file closes."""
+
+    def _begin(self) -> None:
+        fs, mode = self._remote.fs, "xb" if self._if_absent else "wb"
+        # Azure takes 50,000 blocks, and Google wants multiples of 256 KiB.
+        block_size = (16 + self._size // (40_000 << 20)) << 20
+        self._file = fs.open(self._remote.path, mode, block_size=block_size)
+
+    def _write(self, data: bytes) -> None:
+        self._file.write(data)
+
+    def _commit(self) -> None:
+        self._file.close()
+        self._confirm()
+
+    def _abort(self) -> None:
+        _abandon(self._file)
+
+
+def _abandon(file: Any) -> None:
+    """Or the garbage collector would close the file, and so commit a part of it."""
+    with suppress(Exception):
+        file.discard()
+    with suppress(AttributeError):
+        file.closed = True
 
 
 class RenamedUpload(Upload):

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from tensorkeep import _core
-from tensorkeep._io._directory import CacheDirectory, Directory, MemoryDirectory
+from tensorkeep._io._directory import CacheDirectory, CloudDirectory, Directory, MemoryDirectory
+from tensorkeep._io._obstore import ObstoreDirectory
 from tensorkeep._io._remote import Remote, failing_as_os_error
 from tensorkeep._io._s3 import S3Directory
 from tensorkeep._io._web import HubDirectory, WebDirectory
@@ -19,6 +20,9 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 # class gets the plain Directory, which uses only what all of fsspec has.
 _DRIVERS: dict[str, type[Directory]] = {
     "s3fs.core.S3FileSystem": S3Directory,
+    "gcsfs.core.GCSFileSystem": CloudDirectory,
+    "adlfs.spec.AzureBlobFileSystem": CloudDirectory,
+    "obstore.fsspec.FsspecStore": ObstoreDirectory,
     "fsspec.implementations.http.HTTPFileSystem": WebDirectory,
     "huggingface_hub.hf_file_system.HfFileSystem": HubDirectory,
     "fsspec.implementations.memory.MemoryFileSystem": MemoryDirectory,

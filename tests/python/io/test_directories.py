@@ -10,10 +10,13 @@ import uuid
 import fsspec
 import pytest
 from fsspec.asyn import AsyncFileSystem
+from obstore.fsspec import FsspecStore
 
 import tensorkeep as tk
+from clouds import cloud
 from support import MIB
 from tensorkeep._io import _files
+from tensorkeep._io._urls import address_on
 
 
 class LazyCloud(AsyncFileSystem):
@@ -53,14 +56,22 @@ class LazyCloud(AsyncFileSystem):
 fsspec.register_implementation("lazy", LazyCloud, clobber=True)
 
 
-@pytest.fixture(params=["local", "memory", "s3", "lazy"])
+@pytest.fixture(params=["local", "memory", "s3", "obstore", "gcs", "az", "lazy"])
 def folder(request, tmp_path):
-    if request.param == "local":
-        return _files.resolve(tmp_path / "folder")
-    if request.param == "s3":
-        url, s3 = request.getfixturevalue("url"), request.getfixturevalue("s3")
-        return _files.resolve(url, s3.options)
-    return _files.resolve(f"{request.param}://bucket/{uuid.uuid4().hex}")
+    driver, url = request.param, f"{request.param}://bucket/{uuid.uuid4().hex}"
+    if driver == "local":
+        yield _files.resolve(tmp_path / "folder")
+    elif driver == "s3":
+        yield _files.resolve(request.getfixturevalue("url"), request.getfixturevalue("s3").options)
+    elif driver == "obstore":
+        endpoint = request.getfixturevalue("s3").endpoint
+        fs = FsspecStore("s3", endpoint=endpoint, client_options={"allow_http": True})
+        yield address_on(fs, url.partition("://")[2], url)
+    elif driver in ("gcs", "az"):
+        with cloud(driver) as options:
+            yield _files.resolve(url, options)
+    else:
+        yield _files.resolve(url)
 
 
 def put(file, data, **options):
@@ -82,6 +93,13 @@ def test_what_is_written_is_read(folder, size):
     assert get(folder.child("a")) == data
     status = folder.child("a").status()
     assert (status.is_folder, status.size) == (False, size)
+
+
+@pytest.mark.parametrize("folder", ["s3", "obstore", "gcs", "az"], indirect=True)
+def test_the_clouds_need_no_temporary_file(folder, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", "/no/such/folder")
+    put(folder.child("a"), data := os.urandom(40 * MIB))
+    assert get(folder.child("a")) == data
 
 
 def test_ranges_are_read_from_several_threads(folder):
