@@ -64,6 +64,18 @@ void bind_inspection(nb::module_& module) {
       },
       "root"_a);
   module.def(
+      "render_html_page",
+      [](const Value& root, const std::string& title) {
+        return without_gil([&] { return render_html_page(root.document->file, title); });
+      },
+      "root"_a, "title"_a);
+  module.def(
+      "verify",
+      [](const Address& address) {
+        return without_gil([&] { return verdicts_json(verify(address), address.label()); });
+      },
+      "address"_a, "The JSON of the command.");
+  module.def(
       "digest", [](const Value& root) { return without_gil([&] { return digest(*root.node); }); },
       "root"_a);
 }

@@ -28,6 +28,9 @@ T = TypeVar("T")
 def save(
     obj: object,
     f: File,
+    pickle_module: Any = None,
+    pickle_protocol: int = 2,
+    _use_new_zipfile_serialization: bool = True,
     *,
     format: Literal["torch", "safetensors"] | None = None,
     metadata: Mapping[str, str] | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copyreg
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from tensorkeep import _core
@@ -27,9 +27,22 @@ class SavedAsCheckpoint:
         raise NotImplementedError
 
 
-def capture(value: object) -> _core.Node:
-    """The graph of a value. The core walks it, and calls the other public functions here."""
-    return _core.capture(value, sys.modules[__name__])
+def capture(
+    value: object, name: Callable[[Any], tuple[str, str] | None] | None = None
+) -> _core.Node:
+    """The graph of a value. The core walks it, and calls the other public functions here.
+
+    `name` is asked first for the module and the name of each class and function.
+    """
+
+    def reduce_or_name(part: Any) -> Form:
+        given = name(part) if name and (is_class(part) or type(part) is FunctionType) else None
+        return _core.NameForm(*given) if given else reduce(part)
+
+    hooks = SimpleNamespace(
+        torch_support=torch_support, reduce=reduce_or_name if name else reduce, refuse=refuse
+    )
+    return _core.capture(value, hooks)
 
 
 class TorchSupport(NamedTuple):

@@ -21,6 +21,7 @@ class LoggedCode:
     """A model's folder of code, which need not exist."""
 
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._files = {
             ".".join(path.relative_to(folder).with_suffix("").parts).removesuffix(".__init__"): path
             for path in sorted(folder.rglob("*.py"))
@@ -28,6 +29,9 @@ class LoggedCode:
 
     def defines(self, module: str | None) -> bool:
         return module in self._files
+
+    def packages(self) -> set[str]:
+        return {name.partition(".")[0] for name in self._files}
 
     def name_of_main(self) -> str | None:
         """The name under which the running script is logged, if it is."""
@@ -48,10 +52,14 @@ class LoggedCode:
                 "choose the class as it is now"
             )
 
-    def import_modules(self, names: Iterable[str]) -> None:
-        """Import what a model needs. The folder must be on `sys.path`."""
+    def make_importable(self) -> None:
+        if self._folder.is_dir() and sys.path[0] != str(self._folder):
+            sys.path.insert(0, str(self._folder))
         _offered.update({os.path.abspath(path): path.read_bytes() for path in self._files.values()})
         importlib.invalidate_caches()
+
+    def import_modules(self, names: Iterable[str]) -> None:
+        """Import what a model needs, after `make_importable`."""
         for name in names:
             # The audit will say that a library is missing. A failure of logged code is its own.
             with contextlib.suppress(*([] if self.defines(name) else [ModuleNotFoundError])):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,13 +19,11 @@ from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _files
 from tensorkeep._loading import materialize, whole_value
 from tensorkeep._mlflow._code import LoggedCode
+from tensorkeep._mlflow._layout import STRUCTURE, WEIGHTS
 from tensorkeep._names import MISSING, dotted_name, inherits, is_class, is_instance
 from tensorkeep._torch import _devices
 from tensorkeep._trust._policy import Policy
-from tensorkeep._trust._resolver import Refusal, Resolver, package_names
-
-WEIGHTS = "state_dict.pth"
-STRUCTURE = "structure.pth"
+from tensorkeep._trust._resolver import Refusal, Resolver, is_importable
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -43,16 +42,22 @@ def class_of(module: nn.Module) -> type[Any]:
 
 
 def structure_of(
-    module: nn.Module, weights: Mapping[str, Any], init_kwargs: Mapping[str, Any] | None
+    module: nn.Module,
+    weights: Mapping[str, Any],
+    init_kwargs: Mapping[str, Any] | None,
+    name: Callable[[Any], tuple[str, str] | None],
 ) -> _core.Node:
-    """All that is needed besides `weights`. Raises UnsavableError if it cannot be saved."""
+    """All that is needed besides `weights`. Raises UnsavableError if it cannot be saved.
+
+    `name` is as in `capture`.
+    """
     if init_kwargs is not None:
         inspect.signature(class_of(module)).bind(**init_kwargs)
         # The constructor knows nothing of a later .half() or .cuda().
-        places = {name: (str(t.device), t.dtype) for name, t in _named_tensors(module)}
-        return capture({"init_kwargs": dict(init_kwargs), "places": places})
+        places = {key: (str(t.device), t.dtype) for key, t in _named_tensors(module)}
+        return capture({"init_kwargs": dict(init_kwargs), "places": places}, name)
     try:
-        return _core.hollow_out(capture({"module": module, "holes": weights}))
+        return _core.hollow_out(capture({"module": module, "holes": weights}, name))
     except UnsavableError as error:
         remedy = "Pass init_kwargs=, and the model is rebuilt by its constructor instead"
         raise UnsavableError(error.cause, remedy=remedy) from error
@@ -66,22 +71,25 @@ def names_needing_trust(structure: _core.Node) -> list[str]:
     return []
 
 
+@dataclasses.dataclass
+class Choices:
+    """The arguments of `load_model` that say what is built, and where."""
+
+    cls: type[nn.Module] | None
+    trusted: list[object]
+    imports: list[str]
+    rename: dict[str, object]
+    map_location: _devices.MapLocation
+
+
 class Rebuilder:
     """Rebuilds one logged module, as far as the caller's arguments allow."""
 
-    def __init__(
-        self,
-        cls: type[nn.Module] | None,
-        trusted: Iterable[object],
-        imports: Iterable[str],
-        rename: Mapping[str, object],
-        map_location: _devices.MapLocation,
-        importable: LoggedCode | None,
-    ) -> None:
+    def __init__(self, choices: Choices, importable: LoggedCode | None) -> None:
         """`importable` is the logged code if the caller trusts it."""
-        self._cls, self._map_location, self._importable = cls, map_location, importable
-        self._trusted, self._rename = list(trusted), dict(rename)
-        self._imports = package_names(imports)
+        self._cls, self._map_location = choices.cls, choices.map_location
+        self._trusted, self._imports = choices.trusted, choices.imports
+        self._rename, self._importable = choices.rename, importable
 
     def from_pickle(self, file: Path) -> nn.Module:
         """From what mlflow.pytorch saved."""
@@ -130,7 +138,7 @@ class Rebuilder:
                 for name, module in named.items()
                 if name not in self._rename
             }
-            code.import_modules(sorted(set(modules.values())))
+            code.import_modules(sorted(set(filter(is_importable, modules.values()))))
             self._trusted += [name for name, module in modules.items() if code.defines(module)]
         policy = Policy(self._trusted, self._rename, imports=self._imports)
         return materialize(root, policy, self._map_location)

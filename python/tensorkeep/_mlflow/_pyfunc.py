@@ -30,8 +30,11 @@ class Predictor:
 
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
         """A dict's entries are keyword arguments if `forward` has those names, and else its one
-        argument. Anything else is one tensor. `params` are further keyword arguments."""
-        is_named = isinstance(data, Mapping)
+        argument. So are the columns of a DataFrame that has just those. Anything else is one
+        tensor. `params` are further keyword arguments."""
+        if "device" in (params or {}) and "device" not in self._signature().parameters:
+            raise ValueError("the device is chosen at load time, with model_config={'device': ...}")
+        is_named = isinstance(data, Mapping) or self._has_a_column_for_each_argument(data)
         inputs = {key: _to_tensor(v) for key, v in (data if is_named else {"": data}).items()}
 
         def run(cast_integers: bool) -> Any:
@@ -63,8 +66,21 @@ class Predictor:
             return tensor.to(self._device, self._dtype or torch.get_default_dtype())
         return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
 
+    def _signature(self) -> inspect.Signature:
+        forward: Any = self._module.forward
+        if not isinstance(forward, torch.ScriptMethod):
+            return inspect.signature(forward)
+        names = [argument.name for argument in forward.schema.arguments[1:]]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return inspect.Signature([inspect.Parameter(name, kind) for name in names])
+
+    def _has_a_column_for_each_argument(self, data: Any) -> bool:
+        if not isinstance(data, pd.DataFrame) or len(data.columns) < 2:
+            return False
+        return set(data.columns) <= self._signature().parameters.keys()
+
     def _takes_keywords(self, inputs: Mapping[str, Tensor]) -> bool:
-        signature = inspect.signature(self._module.forward)
+        signature = self._signature()
         try:
             bound = signature.bind_partial(**inputs)
         except TypeError:
@@ -102,6 +118,9 @@ def _to_tensor(value: Any) -> Tensor:
     array = np.array(value, order="C")
     if array.dtype == object:  # Columns of mixed types, or cells that hold arrays.
         array = np.array(array.tolist())
+    # One column of arrays is a batch of those.
+    if isinstance(value, pd.DataFrame) and value.shape[1] == 1 and array.ndim > 2:
+        array = array[:, 0]
     if array.dtype.kind not in "biufc":
         raise TypeError(f"the model takes numbers, but the input has the type {array.dtype}")
     return torch.from_numpy(array)

@@ -243,7 +243,7 @@ class Policy:
             if target.id in self._refused or (cls and type(function) is FunctionType):
                 name = f"{self._names.current_name(str(target.name))}.{method}"
                 allowed = is_listed and cls and inherits(cls, "torch.nn.Module")
-                if cls and (allowed or self._names.trusted(name) is not MISSING):
+                if cls and (allowed or self._names.is_trusted(f"{target.name}.{method}")):
                     return _instances.method_recipe(function)
                 raise Refusal(name, f"is a method that the file keeps for later. {_TRUST_IT}")
         raise Refusal(_GETATTR, f"can reach any object. {_RUNS_CODE}")

@@ -93,6 +93,8 @@ class Resolver:
         if not self._trusted or not self.is_trusted(name):
             return MISSING
         found, current = self.find(name), self.current_name(name)
+        if not isinstance(self._rename.get(name, ""), str):
+            return found
         given = self._trusted.get(current, MISSING)
         if given is not MISSING or found is not MISSING:
             return found if given is MISSING else given

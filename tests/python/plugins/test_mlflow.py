@@ -3,6 +3,9 @@
 import importlib
 import json
 import pathlib
+import pickle
+import re
+import subprocess
 import sys
 import textwrap
 import uuid
@@ -21,12 +24,12 @@ from torch import nn
 import tensorkeep as tk
 import tensorkeep.mlflow as flavor
 import zoo
-from servers import free_ports, request, running
-from support import child_environment, pretrained, run_python
+from servers import model_server
+from support import BIN, command_output, pretrained, run_python
 
-BIN = pathlib.Path(sys.executable).parent
 # Inferring requirements takes a new process, so only one test does it.
 QUICK = {"pip_requirements": ["torch"]}
+pytestmark = pytest.mark.filterwarnings("ignore:.*which a server will not have")
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 
 SOURCE = """
@@ -105,22 +108,6 @@ def code(tmp_path, monkeypatch):
     sys.modules.pop(name, None)
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    home = tmp_path_factory.mktemp("mlflow")
-    (port,) = free_ports(1)
-    url = f"http://127.0.0.1:{port}"
-    command = [
-        *(BIN / "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1),
-        *("--backend-store-uri", f"sqlite:///{home}/mlflow.db", "--artifacts-destination", home),
-    ]
-    environment = child_environment(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
-    with running(command, home / "log", lambda: request(f"{url}/health"), env=environment):
-        mlflow.set_tracking_uri(url)
-        yield url
-    mlflow.set_tracking_uri(None)
-
-
 def assert_predicts_like(model, loaded):
     assert not loaded.training
     assert torch.equal(loaded(X), model.eval()(X))
@@ -182,6 +169,9 @@ def test_a_model_is_logged_registered_and_loaded(server):
             **QUICK,
         )
     assert model.training and info.metadata == {"a": 1}
+    assert mlflow.get_logged_model(info.model_id).tags["tensorkeep.parameters"] == "15"
+    assert info.flavors["tensorkeep"]["parameters"] == 15
+    assert "linear.weight" in mlflow.artifacts.load_text(f"{info.artifact_path}/summary.html")
     assert info.signature.outputs.inputs[0].shape == (-1, 3)
     mlflow.MlflowClient().set_registered_model_alias("net", "best", info.registered_model_version)
     for uri in (f"runs:/{run.info.run_id}/net", "models:/net/1", "models:/net@best"):
@@ -199,17 +189,15 @@ def test_serving_in_a_process_without_the_class(server, code, tmp_path):
     with mlflow.start_run():
         info = flavor.log_model(model, name="served", code_paths=[module.__file__], input_example=X)
     required = mlflow.artifacts.load_text(f"{info.artifact_path}/requirements.txt")
-    assert f"tensorkeep=={tk.__version__}" in required and "torch==" in required
+    assert "tensorkeep==" not in required and "torch==" in required
 
-    (port,) = free_ports(1)
-    url = f"http://127.0.0.1:{port}"
-    command = [BIN / "mlflow", "models", "serve", "-m", info.model_uri, "--env-manager", "local"]
-    path = f"{BIN}:{child_environment()['PATH']}"
-    environment = child_environment(MLFLOW_TRACKING_URI=server, PATH=path)
-    command += ["--host", "127.0.0.1", "--port", port]
-    with running(command, tmp_path / "log", lambda: request(f"{url}/ping"), env=environment):
-        answer = json.loads(request(f"{url}/invocations", {"inputs": X.tolist()}))
-    assert torch.equal(torch.tensor(answer["predictions"]), model.eval()(X))
+    options = "--env-manager", "local"
+    with model_server(
+        info.model_uri, tmp_path / "log", *options, MLFLOW_TRACKING_URI=server
+    ) as ask:
+        assert torch.equal(torch.tensor(ask(inputs=X.tolist())), model.eval()(X))
+        table = ask(dataframe_split={"data": X.tolist()})
+    assert table == model(X).tolist()
 
 
 def test_resnet_takes_no_more_than_its_weights(server, tmp_path):
@@ -220,7 +208,7 @@ def test_resnet_takes_no_more_than_its_weights(server, tmp_path):
     images = torch.rand(1, 3, 64, 64)
     loaded = flavor.load_model(info.model_uri, tmp_path)
     assert torch.equal(loaded(images).logits, model(images).logits)
-    size = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    size = sum(file.stat().st_size for file in tmp_path.rglob("*.pth"))
     ratio = size / sum(tensor.nbytes for tensor in model.state_dict().values())
     print(f"resnet-50 takes {ratio:.4f} of its weights")
     assert ratio < 1.01
@@ -356,18 +344,23 @@ def test_classes_of_a_script(tmp_path):
         sys.modules.pop("train", None)
 
 
-def test_an_exported_program_is_refused(folder):
-    mlflow.pytorch.save_model(
-        Plain(), folder, serialization_format="pt2", input_example=X.numpy(), **QUICK
-    )
-    with pytest.raises(tk.FormatError, match=r"torch\.export"):
-        flavor.load_model(folder)
+def save_stock_program(model, folder, **options):
+    mlflow.pytorch.save_model(model.eval(), folder, input_example=X.numpy(), **options)
+
+
+@pytest.mark.parametrize("save", [flavor.save_model, save_stock, save_stock_program])
+def test_a_models_folder_opens_anywhere(save, folder):
+    save(model := Plain(), folder, **QUICK)
+    for weights in (tk.load_state_dict(folder), flavor.load_state_dict(folder)):
+        zoo.assert_same(dict(model.state_dict()), dict(weights))
+    assert "[3, 4]" in command_output("show", folder)
+    assert command_output("verify", folder).endswith("intact\n")
 
 
 def test_a_newer_flavor_is_refused(folder):
     flavor.save_model(Plain(), folder, **QUICK)
     described = folder / "MLmodel"
-    described.write_text(described.read_text().replace(" version: 1", " version: 2"))
+    described.write_text(described.read_text().replace(" version: 2", " version: 3"))
     with pytest.raises(tk.FormatError, match="upgrade"):
         flavor.load_model(folder)
 
@@ -395,6 +388,56 @@ def test_pyfunc_takes_and_gives_dicts_and_tuples(tmp_path):
     first, _ = served.predict(data, {"as_tuple": True})
     assert np.array_equal(first, expected)
     assert as_pyfunc(TakesDict(), tmp_path / "b").predict({"a": [1.0], "b": [2.0]}) == [3]
+
+
+def test_pyfunc_takes_columns_of_arrays(tmp_path):
+    model, images = nn.Conv1d(2, 1, 4), X.reshape(1, 2, 4)
+    served = as_pyfunc(model, tmp_path / "a")
+    assert served.predict(pd.DataFrame({"image": list(images.numpy())})) == model(images).item()
+    model = TwoWay()
+    table = pd.DataFrame({"x": list(X.numpy()), "ids": [1, 8]})
+    expected = model(torch.tensor([1, 8]), X)["sum"].detach()
+    assert np.array_equal(as_pyfunc(model, tmp_path / "b").predict(table)["sum"], expected)
+
+
+def test_a_dataframe_as_the_example(folder):
+    model, table = Plain(), pd.DataFrame(X.double().numpy(), columns=list("abcd"))
+    served = as_pyfunc(model, folder, input_example=table)
+    assert served.metadata.get_input_schema().input_names() == list("abcd")
+    assert np.array_equal(served.predict(table[list("dcba")]), model.eval()(X).detach())
+
+
+def test_the_arguments_of_mlflows_own_flavor(folder, tmp_path):
+    (extra := tmp_path / "labels.txt").write_text("cat")
+    options = {"pickle_module": pickle, "serialization_format": "pickle", "pickle_protocol": 4}
+    environment = flavor.get_default_conda_env()
+    flavor.save_model(model := Plain(), folder, environment, extra_files=[str(extra)], **options)
+    assert (folder / "extra_files" / "labels.txt").read_text() == "cat"
+    assert_predicts_like(model, flavor.load_model(folder, device="cpu", weights_only=False))
+    assert flavor.load_model(folder, device="meta").linear.weight.is_meta
+    for wrong in ({"serialization_format": "onnx"}, {"export_model": True}):
+        with pytest.raises(mlflow.MlflowException, match="serialization_format"):
+            flavor.save_model(model, tmp_path / "other", **wrong)
+
+
+@pytest.mark.parametrize(
+    "listed", [[], ["tensorkeep-extras"], ["tensorkeep @ https://a.test/b.whl"]]
+)
+def test_a_model_carries_our_wheel_unless_told_where_it_is(listed, folder):
+    flavor.save_model(Plain(), folder, pip_requirements=listed)
+    required = (folder / "requirements.txt").read_text().splitlines()
+    conda = yaml.safe_load((folder / "conda.yaml").read_text())
+    assert conda["dependencies"][-1]["pip"] == required
+    wheels = [str(file.relative_to(folder)) for file in folder.glob("wheels/*")]
+    assert required[1 + len(listed) :] == wheels and len(wheels) == ("@" not in str(listed))
+
+
+def test_the_extension_needs_only_the_c_and_cpp_runtimes():
+    linked = subprocess.check_output(["ldd", tk._core.__file__], text=True)
+    paths = [pathlib.Path(path) for path in re.findall(r"=> (\S+)", linked)]
+    package = pathlib.Path(tk.__file__).parent
+    outside = {path.name.partition(".")[0] for path in paths if package not in path.parents}
+    assert outside <= {"libc", "libm", "libdl", "libpthread", "libgcc_s", "libstdc++"}
 
 
 def test_pyfunc_device(folder):
