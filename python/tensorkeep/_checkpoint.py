@@ -123,11 +123,7 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         from tensorkeep._torch._borrow import clone_all
 
         self._check_borrowed()
-        copy = object.__new__(Checkpoint)
-        copy._fields, copy._values = clone_all((self._fields, self._values))
-        copy._record_class, copy._notes, copy._borrowed = self._record_class, self._notes, []
-        copy._beyond_data = self._beyond_data
-        return copy
+        return self._with(*clone_all((self._fields, self._values)))
 
     def restore(
         self,
@@ -206,6 +202,14 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         # For copy.deepcopy and multiprocessing. A copy has borrowed nothing.
         self._check_borrowed()
         return object.__new__, (Checkpoint,), {**vars(self), "_borrowed": []}
+
+    def _with(self, fields: dict[str, Any], values: dict[Any, Any] | None) -> Checkpoint:
+        """One like this, with content that it has not borrowed."""
+        copy = object.__new__(Checkpoint)
+        copy._fields, copy._values = fields, values
+        copy._record_class, copy._notes, copy._borrowed = self._record_class, self._notes, []
+        copy._beyond_data = self._beyond_data
+        return copy
 
     def _flat(self) -> dict[str, Any]:
         reserved = {*self._fields, *_STATE_DICTS, _core.CHECKPOINT_KEY}

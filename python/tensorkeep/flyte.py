@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 import threading
 import traceback
@@ -15,13 +17,14 @@ from flytekit.core.type_engine import TypeEngine, TypeTransformer, TypeTransform
 # This import registers flytekit's own transformers. Were it to come later, it would find its types
 # taken, and every look-up of any type would fail.
 from flytekit.extras.pytorch import PyTorchCheckpoint
+from flytekit.interaction import click_types
 from flytekit.models.core.types import BlobType
 from flytekit.models.literals import Blob, BlobMetadata, Literal, Scalar
 from flytekit.models.types import LiteralType
 
 from tensorkeep._checkpoint import Checkpoint
-from tensorkeep._flyte import _fields, _types
-from tensorkeep._flyte._host import Host, failing_as, register_first
+from tensorkeep._flyte import _arguments, _fields, _types
+from tensorkeep._flyte._host import CheckpointUris, Host, failing_as, pointer_in, register_first
 from tensorkeep._flyte._types import KINDS, Kind, Options
 
 __all__ = ["Hashed", "Options", "load_checkpoint", "save_checkpoint"]
@@ -58,7 +61,7 @@ class _Flytekit(Host):
     def file_system(self, uri: str, anonymous: bool) -> Any:
         return self._files.get_filesystem_for_path(uri, anonymous=anonymous)
 
-    def checkpoint_uris(self) -> tuple[str, str | None]:
+    def checkpoint_uris(self) -> CheckpointUris:
         # The file that the handle's own write() and read() use. Its restore() cannot tell a missing
         # checkpoint from a failed download, and never sees this attempt's.
         def file_in(folder: str) -> str:
@@ -66,7 +69,17 @@ class _Flytekit(Host):
 
         handle = self._context.user_space_params.checkpoint
         previous = file_in(handle._checkpoint_src) if handle.prev_exists() else None
-        return file_in(handle._checkpoint_dest) + _local_map_element(), previous
+        own = file_in(handle._checkpoint_dest) + _local_map_element()
+        return CheckpointUris(own, previous, self._pointer())
+
+    def _pointer(self) -> str | None:
+        task = self._context.user_space_params
+        if not task.output_metadata_prefix or self._context.execution_state.is_local_execution():
+            return None
+        # Propeller puts each attempt's outputs in a folder named after its number.
+        folder = re.sub(r"/\d+/?$", "", task.output_metadata_prefix)
+        element = os.environ.get(os.environ.get("BATCH_JOB_ARRAY_INDEX_VAR_NAME", ""))
+        return pointer_in(folder, task.execution_id.name, task.task_id.name, element)
 
 
 def _local_map_element() -> str:
@@ -127,6 +140,7 @@ def _register() -> None:
     _fields.add_host(
         lambda: FlyteContext.current_context().execution_state.mode is not None, _Flytekit
     )
+    _arguments.accept_paths(click_types, _Flytekit, lambda ctx: ctx.obj.is_remote)
 
 
 _register()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import io
+import sys
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,8 +20,8 @@ from flyteidl2.core.literals_pb2 import Blob, BlobMetadata, Literal, Scalar
 from flyteidl2.core.types_pb2 import BlobType, LiteralType
 
 from tensorkeep._checkpoint import Checkpoint
-from tensorkeep._flyte import _fields, _types
-from tensorkeep._flyte._host import Host, failing_as, register_first
+from tensorkeep._flyte import _arguments, _fields, _types
+from tensorkeep._flyte._host import CheckpointUris, Host, failing_as, pointer_in, register_first
 from tensorkeep._flyte._types import KINDS, Kind, Options
 
 __all__ = ["Options", "load_checkpoint", "report", "save_checkpoint"]
@@ -65,7 +66,7 @@ class _Flyte2(Host):
     def file_system(self, uri: str, anonymous: bool) -> Any:
         return flyte.storage.get_underlying_filesystem(path=uri, anonymous=anonymous)
 
-    def checkpoint_uris(self) -> tuple[str, str | None]:
+    def checkpoint_uris(self) -> CheckpointUris:
         # The handle's own load() takes a failed download for "no checkpoint", and starts over.
         task = flyte.ctx()
         handle = task.checkpoint if task else None
@@ -73,8 +74,9 @@ class _Flyte2(Host):
             raise RuntimeError("checkpoints are available only inside a running task")
         if task.mode == "local":
             # All tasks of a local run are given the same place, and all attempts too.
-            return f"{handle.remote_destination}-{task.action.name}", None
-        return handle.remote_destination, handle.remote_source
+            return CheckpointUris(f"{handle.remote_destination}-{task.action.name}", None, None)
+        pointer = pointer_in(task.run_base_dir, task.action.unique_id_str())
+        return CheckpointUris(handle.remote_destination, handle.remote_source, pointer)
 
 
 class _Transformer(TypeTransformer[Any]):
@@ -106,7 +108,8 @@ class _Transformer(TypeTransformer[Any]):
                 # On this thread, so that no other coroutine changes the value meanwhile.
                 uri = host.put(python_val, python_type)
         blob = Blob(metadata=BlobMetadata(type=self._blob_type), uri=uri)
-        return Literal(scalar=Scalar(blob=blob), hash=_types.content_hash(python_val))
+        digest = "" if type(python_val) is _types.Reference else _types.content_hash(python_val)
+        return Literal(scalar=Scalar(blob=blob), hash=digest)
 
     async def to_python_value(self, lv: Literal, expected_python_type: Any) -> Any:
         scalar = lv.scalar
@@ -138,6 +141,11 @@ def _register() -> None:
     _keep_loop_free(TypeEngine._DATACLASS_TRANSFORMER)
     register_first(TypeEngine._REGISTRY, {kind.base: _Transformer(kind) for kind in KINDS})
     _fields.add_host(lambda: internal_ctx().has_raw_data, _Flyte2)
+    # The command imports the user's file. Nothing else needs its modules.
+    if "flyte.cli" in sys.modules:
+        from flyte.cli import _params
+
+        _arguments.accept_paths(_params, _Flyte2, lambda ctx: not ctx.obj.run_args.local)
 
 
 _register()

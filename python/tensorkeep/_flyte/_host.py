@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import hashlib
 import logging
 import os
 import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from tensorkeep import _core
 from tensorkeep._checkpoint import Checkpoint
@@ -22,6 +23,21 @@ from tensorkeep._io import _files
 from tensorkeep._io._urls import address_on
 
 _log = logging.getLogger("tensorkeep")
+
+
+class CheckpointUris(NamedTuple):
+    """An engine tells an attempt of the one before it alone, which may never have run its code."""
+
+    own: str
+    previous: str | None
+    #: A small file with the URI of the latest checkpoint, in a place that all attempts know.
+    pointer: str | None
+
+
+def pointer_in(folder: str, *identity: object) -> str:
+    """`identity` tells the task's execution from any other that shares the folder."""
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    return f"{folder.rstrip('/')}/tensorkeep-checkpoint-{name}"
 
 
 class Host(abc.ABC):
@@ -40,12 +56,13 @@ class Host(abc.ABC):
         """The engine's fsspec file system for a URL, with its endpoint and credentials."""
 
     @abc.abstractmethod
-    def checkpoint_uris(self) -> tuple[str, str | None]:
-        """Where this attempt's checkpoint goes, and where the previous attempt's went."""
+    def checkpoint_uris(self) -> CheckpointUris: ...
 
     def put(self, value: object, annotation: Any) -> str:
         """Store `value` as a new blob, and return its URI."""
         _types.check(value, annotation)
+        if type(value) is _types.Reference:
+            return value.uri
         prefix = self.raw_prefix()
         if prefix is None:
             with tempfile.TemporaryDirectory(prefix="tensorkeep-") as folder:
@@ -71,20 +88,41 @@ class Host(abc.ABC):
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         _types.check(checkpoint, Checkpoint)
-        self._store(checkpoint, self.checkpoint_uris()[0])
+        uris = self.checkpoint_uris()
+        self._store(checkpoint, uris.own)
+        self._point_at_own(uris)
 
     def load_checkpoint(self, options: Options) -> Checkpoint | None:
-        own, previous = self.checkpoint_uris()
-        uri = next((uri for uri in (own, previous) if uri and self._resolve(uri).status()), None)
+        uris = self.checkpoint_uris()
+        known = (uri for uri in (uris.own, uris.previous) if uri and self._resolve(uri).status())
+        uri = next(known, None) or self._pointed_at(uris)
         if uri is None:
             return None
         checkpoint: Checkpoint = self.get(uri, Annotated[Checkpoint, options])
-        # The next attempt sees only this one's, which may fail before it saves any.
-        if uri != own:
-            destination = self._resolve(own)
+        # The next attempt looks here first, and this one may fail before it saves any.
+        if uri != uris.own:
+            destination = self._resolve(uris.own)
             destination.make_parent()
             _core.copy(self._resolve(uri), destination)
+            self._point_at_own(uris)
         return checkpoint
+
+    def _point_at_own(self, uris: CheckpointUris) -> None:
+        if uris.pointer is None:
+            return
+        try:
+            self._store(uris.own, uris.pointer)
+        except PermissionError as error:
+            _log.warning("the checkpoint would not survive an attempt that never starts: %s", error)
+
+    def _pointed_at(self, uris: CheckpointUris) -> str | None:
+        if uris.pointer is None or uris.previous is None:
+            return None
+        # Whoever may not read it could not write it.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            with _files.parsed(self._resolve(uris.pointer), True) as pointer:
+                return str(pointer.root.scalar)
+        return None
 
     def _resolve(self, uri: str, anonymous: bool = False) -> _core.Address:
         def on_own_file_system(url: bytes) -> _core.Address:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tensorkeep import _api, _core
 from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._errors import MismatchError
+from tensorkeep._flyte._dict import CheckpointDict
 from tensorkeep._graph._reduce import capture
 from tensorkeep._io._files import File, parsed
 from tensorkeep._loading import materialize, whole_value
@@ -50,6 +51,14 @@ STATE_DICT = Kind("PyTorch State Dict", "PyTorchStateDict", StateDict)
 KINDS = (TENSOR, MODULE, CHECKPOINT, STATE_DICT)
 
 
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """An input of a remote run that is in a bucket already, and that its task will load."""
+
+    uri: str
+    kind: Kind
+
+
 def kind_of(cls: object) -> Kind | None:
     if not is_class(cls):
         return None
@@ -64,6 +73,10 @@ def _split(annotation: Any) -> tuple[type[Any], Options]:
     return get_origin(cls) or cls, options
 
 
+def kind_annotated(annotation: Any) -> Kind | None:
+    return kind_of(_split(annotation)[0])
+
+
 def _mismatch(value: object, cls: type[Any]) -> MismatchError:
     return MismatchError(f"expected a {dotted_name(cls)}, but got a {dotted_name(type(value))}")
 
@@ -71,7 +84,9 @@ def _mismatch(value: object, cls: type[Any]) -> MismatchError:
 def check(value: object, annotation: Any) -> None:
     """Raise MismatchError unless a task with this annotation may send `value`."""
     cls, _ = _split(annotation)
-    if kind_of(cls) is CHECKPOINT:
+    if type(value) is Reference:
+        fits = value.kind is kind_of(cls)
+    elif kind_of(cls) is CHECKPOINT:
         fits = kind_of(type(value)) is CHECKPOINT
     else:
         fits = is_instance(value, dict if kind_of(cls) is STATE_DICT else cls)
@@ -113,4 +128,4 @@ def load(file: File | _core.Address, annotation: Any) -> Any:
             _core.adopt_as_checkpoint(root)
         value = materialize(root, policy, options.map_location)
         check(value, annotation)
-    return value
+    return CheckpointDict(value) if inherits(cls, _STOCK_CHECKPOINT) else value

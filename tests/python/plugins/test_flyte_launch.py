@@ -3,22 +3,81 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import pytest
+import torch
+from flytekit import FlyteContext
+from flytekit.core.type_engine import TypeEngine
+from flytekit.interaction.click_types import FlyteLiteralConverter
 from torch import nn
 
 import tensorkeep as tk
+import tensorkeep.flyte
+from containers import Flyte2Cluster, FlytekitCluster
 from support import run_python
 
 
-def run_in(folder, source, *command):
+def run_in(folder, source, *command, succeeds=True, **variables):
     (folder / "flow.py").write_text(source)
     programs = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    environment = os.environ | {"HOME": str(folder), "PATH": programs}
+    environment = os.environ | {"HOME": str(folder), "PATH": programs} | variables
     result = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=180
     )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
+    return result.stdout if succeeds else result.stdout + result.stderr
+
+
+TAKES_EVERYTHING = """
+import dataclasses, torch, tensorkeep as tk
+
+@dataclasses.dataclass
+class Batch:
+    values: torch.Tensor
+
+@task
+def total(
+    x: torch.Tensor,
+    model: torch.nn.Linear,
+    start: tk.Checkpoint,
+    weights: tk.StateDict,
+    more: list[torch.Tensor],
+    batch: Batch,
+    maybe: torch.Tensor | None = None,
+) -> int:
+    parts = [x, model.in_features, start.step, weights["w"], *more, batch.values, maybe]
+    return int(sum(parts))
+"""
+
+
+@pytest.mark.parametrize(
+    ("engine", "command"),
+    [(FlytekitCluster, ["pyflyte", "run"]), (Flyte2Cluster, ["flyte", "run", "--local"])],
+)
+def test_the_commands_take_paths_and_urls(engine, command, s3, url, tmp_path):
+    tk.save(torch.tensor(1), tmp_path / "one.pt")
+    tk.save(nn.Linear(20, 1), tmp_path / "model.pt")
+    tk.save(tk.Checkpoint(nn.Linear(1, 1), step=300), url, storage_options=s3.options)
+    tk.save({"w": torch.tensor(4000)}, tmp_path / "weights.safetensors")
+    arguments = [
+        *(*command, "flow.py", "total", "--model", "model.pt", "--start", url),
+        *("--weights", "weights.safetensors", "--more", '["one.pt", "one.pt"]'),
+        *("--batch", '{"values": "one.pt"}', "--maybe", "one.pt", "--x"),
+    ]
+    source = engine.header + TAKES_EVERYTHING
+    assert "4325" in run_in(tmp_path, source, *arguments, "one.pt", **s3.environment)
+    refusal = run_in(tmp_path, source, *arguments, "model.pt", succeeds=False, **s3.environment)
+    assert "--x" in refusal and "model.pt" in refusal
+
+
+def test_a_remote_run_passes_a_url_on_without_reading_it():
+    annotation, uri = torch.Tensor | nn.Module, "s3://bucket/only/the/cluster/reads/this"
+    context, literal_type = FlyteContext.current_context(), TypeEngine.to_literal_type(annotation)
+    converter = FlyteLiteralConverter(context, literal_type, annotation, is_remote=True)
+    command = SimpleNamespace(obj=SimpleNamespace(is_remote=True))
+    literal = converter.convert(command, None, converter.click_type.convert(uri, None, command))
+    assert literal.scalar.union.value.scalar.blob.uri == uri
 
 
 def test_a_file_in_a_union_stays_a_file(tmp_path):

@@ -1,16 +1,13 @@
 """What is particular to flytekit: its own blobs, its import order and its container entry point."""
 
+import copy
 import dataclasses
 import pathlib
-import subprocess
-import sys
 import textwrap
-import uuid
 
 import flytekit
 import pytest
 import torch
-from flyteidl.core import errors_pb2, literals_pb2
 from flytekit.core.type_engine import TypeEngine, TypeTransformerFailedError
 from flytekit.extras import pytorch as stock
 from flytekit.extras.pytorch import PyTorchCheckpoint
@@ -19,7 +16,7 @@ from torch import Tensor, nn
 import tensorkeep as tk
 import zoo
 from engines import Flytekit, hand_over
-from support import child_environment, run_python
+from support import run_python
 from test_flyte import ClassSettings, Net, TupleSettings, trained
 
 CONTEXT = flytekit.FlyteContext.current_context()
@@ -179,94 +176,29 @@ def test_any_import_order_even_while_the_models_module_is_importing(imports, tmp
     assert run_python("import eager", PYTHONPATH=str(tmp_path)) == "Model"
 
 
-TASKS = {
-    "nets": """
-        import torch
-
-        class Doubler(torch.nn.Module):
-            def forward(self, x):
-                return 2 * x
-    """,
-    "producer": """
-        import flytekit, torch, nets, tensorkeep as tk
-        from tensorkeep.flyte import load_checkpoint, save_checkpoint
-
-        @flytekit.task
-        def make() -> torch.nn.Module:
-            return nets.Doubler()
-
-        @flytekit.task
-        def use(o0: nets.Doubler) -> float:
-            return o0(torch.tensor(21.0)).item()
-
-        @flytekit.task
-        def attempt() -> int:
-            if checkpoint := load_checkpoint():
-                return checkpoint.step
-            save_checkpoint(tk.Checkpoint(nets.Doubler(), step=5))
-            return 0
-    """,
-    "stranger": """
-        import flytekit, torch, tensorkeep.flyte
-
-        @flytekit.task
-        def use(o0: torch.nn.Module) -> float:
-            return o0(torch.tensor(21.0)).item()
-    """,
-}
-
-
-@pytest.fixture
-def execute(s3, tmp_path):
-    """Runs a task as its container would, and returns where its results are."""
-    for name, source in TASKS.items():
-        (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
-    scratch = tmp_path / "scratch"
-    scratch.mkdir()
-    s3.fs.pipe("bucket/no-inputs.pb", b"")
-
-    def run(module, task, inputs="s3://bucket/no-inputs.pb", previous='""'):
-        prefix = f"s3://bucket/{uuid.uuid4().hex}"
-        command = [
-            *(pathlib.Path(sys.executable).with_name("pyflyte-execute"), "--inputs", inputs),
-            *("--output-prefix", prefix, "--raw-output-data-prefix", f"{prefix}/raw"),
-            *("--checkpoint-path", f"{prefix}/checkpoint", "--prev-checkpoint", previous),
-            *("--resolver", "flytekit.core.python_auto_container.default_task_resolver"),
-            *("--", "task-module", module, "task-name", task),
-        ]
-        environment = child_environment(
-            PYTHONPATH=str(tmp_path), TMPDIR=str(scratch), **s3.environment
-        )
-        subprocess.run(command, env=environment, cwd=tmp_path, check=True)
-        assert [p for p in scratch.rglob("*") if p.is_file() and p.suffix != ".pb"] == []
-        return prefix
-
-    return run
-
-
-def output_of(s3, prefix):
-    assert not s3.fs.exists(f"{prefix}/error.pb"), s3.fs.cat(f"{prefix}/error.pb")
-    return (
-        literals_pb2.LiteralMap.FromString(s3.fs.cat(f"{prefix}/outputs.pb")).literals["o0"].scalar
+def test_a_consumer_of_flytekits_checkpoint_gets_a_dict(engine, path):
+    model, optimizer = trained()
+    sent = PyTorchCheckpoint(model, ClassSettings(2, 0.1), optimizer)
+    received = hand_over(engine, sent, PyTorchCheckpoint)
+    assert isinstance(received, dict) and isinstance(received, tk.Checkpoint)
+    assert (
+        received.hyperparameters == copy.deepcopy(received).hyperparameters == sent.hyperparameters
     )
+    torch.save(received, path)
+    assert torch.load(path).keys() == received.keys()
+
+    del received["optimizer_state_dict"]
+    received.update(lr=0.5, note="tuned")
+    again = hand_over(engine, received, PyTorchCheckpoint)
+    assert again.keys() == {"module_state_dict", "channels", "lr", "note"} and again["lr"] == 0.5
+    again.restore(fresh := Net())
+    zoo.assert_same(model.state_dict(), fresh.state_dict())
 
 
-def test_containers_hand_over_through_s3(s3, execute):
-    made = execute("producer", "make")
-    blob = output_of(s3, made).blob
-    assert blob.uri.startswith(f"{made}/raw/") and blob.metadata.type.format == "PyTorchModule"
-    used = execute("producer", "use", f"{made}/outputs.pb")
-    assert output_of(s3, used).primitive.float_value == 42
-
-    failed = execute("stranger", "use", f"{made}/outputs.pb")
-    message = errors_pb2.ErrorDocument.FromString(s3.fs.cat(f"{failed}/error.pb")).error.message
-    assert "imports=['nets']" in message and f"{blob.uri}: it needs" in message
-
-
-def test_attempts_resume_even_after_one_that_saved_nothing(s3, execute):
-    previous, steps = "s3://bucket/an-attempt-that-saved-nothing", []
-    for _ in range(3):
-        prefix = execute("producer", "attempt", previous=previous)
-        steps.append(output_of(s3, prefix).primitive.integer)
-        previous = f"{prefix}/checkpoint"
-    assert steps == [0, 5, 5]
+def test_the_deck_has_no_private_flags():
+    model = nn.Linear(300, 7)
+    model.weight._is_initialized, model.ranks = True, {"default": {"deep": 4}}
+    html = TypeEngine.to_html(CONTEXT, model, nn.Module)
+    assert "[7, 300]" in html and "_is_initialized" not in html and "ranks" not in html
+    html = TypeEngine.to_html(CONTEXT, tk.Checkpoint(model, step=314), tk.Checkpoint)
+    assert "314" in html and "rng.torch" not in html and "hyperparameters_type" not in html
