@@ -115,7 +115,7 @@ def save_model(
     if is_program and init_kwargs is not None:
         raise TypeError("a scripted or exported model has no constructor, so omit init_kwargs")
     data, params = _saving.split_example(input_example)
-    # Several positional inputs can be exported, but pyfunc has no form for them.
+    # Several positional inputs can be exported, but MLflow has no schema for them.
     example = None if isinstance(data, tuple) else (data, params) if params else data
     infers_requirements = conda_env is None and pip_requirements is None
     model, weights = mlflow_model or Model(), module.state_dict()
@@ -133,7 +133,7 @@ def save_model(
             extra_pip_requirements=None if infers_requirements else extra_pip_requirements,
         )
         if is_program:
-            fields, packages = _saving.add_program(module, data, folder), {"torch"}
+            fields, packages = _saving.add_program(module, data, signature, folder)
         else:
             fields, packages = _saving.add_structure(module, weights, init_kwargs, folder)
         _saving.add_weights(weights, folder, model, **options)

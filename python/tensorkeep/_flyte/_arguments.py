@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import typing
 from collections.abc import Callable
-from types import ModuleType, UnionType
+from types import ModuleType, NoneType, UnionType
 from typing import Annotated, Any, get_args, get_origin
 
 import click
@@ -31,9 +31,11 @@ def accept_paths(
     stock = parameters.literal_type_to_click_type
 
     def click_type(literal_type: Any, python_type: Any, *args: Any, **kwargs: Any) -> Any:
-        if _types.kind_annotated(python_type):
-            return _Paths(click.UNPROCESSED, "path or URL", python_type, host, is_remote)
         is_union = get_origin(python_type) in _UNIONS
+        # An engine's union type would hide why a file cannot be loaded.
+        choices = [t for t in get_args(python_type) if t is not NoneType] if is_union else []
+        if _types.kind_annotated(choices[0] if len(choices) == 1 else python_type):
+            return _Paths(click.UNPROCESSED, "path or URL", python_type, host, is_remote)
         if not is_union and _has_ours(python_type):
             parser = parameters.JsonParamType(list if get_origin(python_type) is list else dict)
             return _Paths(parser, "JSON with paths or URLs", python_type, host, is_remote)

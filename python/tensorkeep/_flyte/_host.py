@@ -119,9 +119,11 @@ class Host(abc.ABC):
         if uris.pointer is None or uris.previous is None:
             return None
         # Whoever may not read it could not write it.
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            with _files.parsed(self._resolve(uris.pointer), True) as pointer:
-                return str(pointer.root.scalar)
+        with (
+            contextlib.suppress(FileNotFoundError, PermissionError),
+            _files.parsed(self._resolve(uris.pointer), True) as pointer,
+        ):
+            return str(pointer.root.scalar)
         return None
 
     def _resolve(self, uri: str, anonymous: bool = False) -> _core.Address:

@@ -7,9 +7,11 @@ import pickle
 import re
 import sys
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+from torch import nn
 
 from tensorkeep import _api, _core
 from tensorkeep._errors import MismatchError, UnsavableError
@@ -22,7 +24,9 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 class Definitions:
     """Collects those of a notebook, of the running script and from inside functions."""
 
-    def __init__(self, is_script_logged: bool) -> None:
+    def __init__(self, model: nn.Module, is_script_logged: bool) -> None:
+        self.imports: set[str] = set()  # The modules that the pickled code needs.
+        self._model = model
         self._is_script_logged = is_script_logged
         self._values: dict[str, Any] = {}
         self._names: dict[int, tuple[str, str]] = {}
@@ -53,19 +57,39 @@ class Definitions:
 
     def pickled(self) -> bytes:
         buffer = io.BytesIO()
+        pickler = _Pickler(buffer, self._model)
         try:
-            _Pickler(buffer).dump(self._values)
+            pickler.dump(self._values)
+        except MismatchError:
+            raise
         except Exception as error:
             raise UnsavableError(
                 _core.printable(f"cannot log the code of {', '.join(self._values)}: {error}"),
                 remedy="Move it to the top level of a module, and put that in code_paths",
             ) from error
+        self.imports = pickler.imports
         return buffer.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, model: nn.Module) -> None:
+        super().__init__(file)
+        self.imports: set[str] = set()
+        parts = (*model.named_modules(), *model.named_parameters(), *model.named_buffers())
+        self._parts = {id(part): f"model.{name}".rstrip(".") for name, part in parts}
+
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._parts:
+            raise MismatchError(
+                f"the model's code reaches {self._parts[id(value)]} through a global or a closure, "
+                "so a loaded model would use a second copy of it",
+                remedy="Reach it through self",
+            )
         reduced = super().reducer_override(value)
+        if isinstance(value, ModuleType):
+            self.imports.add(value.__name__)
+        elif reduced is NotImplemented and (is_class(value) or isinstance(value, FunctionType)):
+            self.imports.add(value.__module__)
         if not is_class(value) or reduced is NotImplemented or len(reduced) < 3:
             return reduced
         # The last argument but one identifies the class. With it, a load in this process, as

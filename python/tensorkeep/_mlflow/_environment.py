@@ -21,13 +21,14 @@ LOADER = "tensorkeep.mlflow"
 _REQUIREMENTS, _CONSTRAINTS, _CONDA = "requirements.txt", "constraints.txt", "conda.yaml"
 # By name, or as the last part of a path or URL.
 _NAMES_US = re.compile(r"(^|/)tensorkeep($|[\s\[=<>~!@;#]|-\d|\.git)", re.IGNORECASE)
+# Such as +cpu, which no index has.
+_LOCAL_LABEL = re.compile(r"(?<=\d)\+[\w.]+$")
 
 _distributions_by_package = functools.cache(importlib.metadata.packages_distributions)
 
 
 def pinned(distribution: str) -> str:
-    """Without a local label such as +cpu, which no index has."""
-    return f"{distribution}=={importlib.metadata.version(distribution).partition('+')[0]}"
+    return _LOCAL_LABEL.sub("", f"{distribution}=={importlib.metadata.version(distribution)}")
 
 
 def is_installed(package: str) -> bool:
@@ -45,6 +46,7 @@ def infer_requirements(folder: Path, packages: Iterable[str], extra: Any) -> Non
     by_package = _distributions_by_package()
     named = [pinned(name) for package in packages for name in by_package.get(package, ())]
     imported = mlflow.models.infer_pip_requirements(str(folder), "tensorkeep", named)
+    imported = [_LOCAL_LABEL.sub("", line) for line in imported]
     # The name tensorkeep on PyPI is not ours.
     found = sorted(line for line in {*named, *imported} if not _NAMES_US.search(line))
     extra = Path(extra).read_text().splitlines() if isinstance(extra, str) else extra or ()

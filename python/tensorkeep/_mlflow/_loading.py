@@ -42,6 +42,7 @@ def load(folder: Path, uri: str, choices: Choices, trust_code: bool) -> nn.Modul
             choices.trusted += definitions
             choices.rename = definitions | choices.rename
     if program:
+        code.import_modules((ours or {}).get("imports", ()))
         return _program.run_program(program, choices.map_location)
 
     if ours and trust_code:

@@ -30,18 +30,20 @@ class Predictor:
 
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
         """A dict's entries are keyword arguments if `forward` has those names, and else its one
-        argument. So are the columns of a DataFrame that has just those. Anything else is one
-        tensor. `params` are further keyword arguments."""
+        argument. So are the columns of a DataFrame that has just those. A tuple has the positional
+        arguments. Anything else is one tensor. `params` are further keyword arguments."""
         if "device" in (params or {}) and "device" not in self._signature().parameters:
             raise ValueError("the device is chosen at load time, with model_config={'device': ...}")
         is_named = isinstance(data, Mapping) or self._has_a_column_for_each_argument(data)
-        inputs = {key: _to_tensor(v) for key, v in (data if is_named else {"": data}).items()}
+        is_several = isinstance(data, tuple) and all(hasattr(item, "shape") for item in data)
+        given = data.items() if is_named else enumerate(data if is_several else [data])
+        inputs: dict[Any, Tensor] = {key: to_tensor(value) for key, value in given}
 
         def run(cast_integers: bool) -> Any:
             cast = {key: self._cast(tensor, cast_integers) for key, tensor in inputs.items()}
             if is_named and self._takes_keywords(cast):
                 return self._module(**cast, **(params or {}))
-            return self._module(cast if is_named else cast[""], **(params or {}))
+            return self._module(*([cast] if is_named else cast.values()), **(params or {}))
 
         with torch.no_grad():
             try:
@@ -77,7 +79,13 @@ class Predictor:
     def _has_a_column_for_each_argument(self, data: Any) -> bool:
         if not isinstance(data, pd.DataFrame) or len(data.columns) < 2:
             return False
-        return set(data.columns) <= self._signature().parameters.keys()
+        others = [name for name in data.columns if name not in self._signature().parameters]
+        if others and len(data.columns) - len(others) > 1:
+            raise ValueError(
+                f"some columns are named after arguments of forward, but {others} are not. Drop "
+                "those, or pass one array"
+            )
+        return not others
 
     def _takes_keywords(self, inputs: Mapping[str, Tensor]) -> bool:
         signature = self._signature()
@@ -111,9 +119,11 @@ def _is_integer(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() and not tensor.is_complex()
 
 
-def _to_tensor(value: Any) -> Tensor:
+def to_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, pd.DataFrame):  # Times are counted in their own unit, as in stock MLflow.
+        value = value.astype(dict.fromkeys(value.select_dtypes(["datetime", "timedelta"]), "int64"))
     # A copy, because a model may change its input, and pandas gives read-only memory.
     array = np.array(value, order="C")
     if array.dtype == object:  # Columns of mixed types, or cells that hold arrays.

@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ def add_structure(
     """Returns its fields for the flavor, and the libraries that it names."""
     code, cls = LoggedCode(folder / _layout.CODE), _module.class_of(module)
     script = code.name_of_main()
-    definitions = Definitions(is_script_logged=script is not None)
+    definitions = Definitions(module, is_script_logged=script is not None)
     class_name = ".".join(definitions.name(cls) or [dotted_name(cls)])
     structure = _module.structure_of(module, weights, init_kwargs, definitions.name)
     _files.write(structure, folder / _layout.STRUCTURE)
@@ -74,27 +74,32 @@ def add_structure(
         "trusted": _module.names_needing_trust(structure),
         "definitions": DEFINITIONS if _add_definitions(definitions, folder) else None,
     }
-    names = [*_core.names_under(structure), *(base.__module__ for base in cls.__mro__)]
-    packages = {name.partition(".")[0] for name in names} - code.packages()
-    package = cls.__module__.partition(".")[0]
-    is_local = package in packages and not _environment.is_installed(package)
-    if is_local and package != "__main__" and not definitions.name(cls):
-        warnings.warn(
-            f"{cls.__name__} is defined in {cls.__module__}, which a server will not have. "
-            "Put its source in code_paths",
-            stacklevel=3,
-        )
+    bases = [base.__module__ for base in cls.__mro__]
+    packages = _packages_of([*_core.names_under(structure), *bases, *definitions.imports])
+    packages -= code.packages()
+    needed = [*definitions.imports, *([] if definitions.name(cls) else [cls.__module__])]
+    for package in sorted((_packages_of(needed) & packages) - {"__main__", "tensorkeep"}):
+        if not _environment.is_installed(package):
+            warnings.warn(
+                f"{cls.__name__} needs {package}, which a server will not have. "
+                "Put its source in code_paths",
+                stacklevel=3,
+            )
     return fields, packages
 
 
-def add_program(module: nn.Module, example: Any, folder: Path) -> dict[str, Any]:
-    """Returns its fields for the flavor."""
+def add_program(
+    module: nn.Module, example: Any, signature: Any, folder: Path
+) -> tuple[dict[str, Any], set[str]]:
+    """Returns the same as `add_structure`."""
     if isinstance(module, torch.jit.ScriptModule):
         torch.jit.save(module, folder / _program.SCRIPTED)
-        return {"program": _program.SCRIPTED}
+        return {"program": _program.SCRIPTED}, {"torch"}
     with _evaluating(module):
-        torch.export.save(_program.export(module, example), folder / _program.EXPORTED)
-    return {"program": _program.EXPORTED}
+        program = _program.export(module, example, signature)
+    torch.export.save(program, folder / _program.EXPORTED)
+    imports = sorted(_program.modules_of_containers(program.call_spec.out_spec))
+    return {"program": _program.EXPORTED, "imports": imports}, _packages_of(["torch", *imports])
 
 
 def add_summary(module: nn.Module, weights: Mapping[str, Any], folder: Path) -> None:
@@ -140,6 +145,10 @@ def infer_signature(module: nn.Module, data: Any, params: dict[str, Any] | None)
     except Exception as error:
         warnings.warn(f"no signature was inferred from input_example: {error!r}", stacklevel=3)
         return None
+
+
+def _packages_of(names: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in names}
 
 
 def _add_definitions(definitions: Definitions, folder: Path) -> bool:

@@ -4,6 +4,7 @@ import json
 import threading
 
 import mlflow
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -148,3 +149,67 @@ def test_a_frozen_module(tmp_path):
     flavor.save_model(torch.jit.freeze(torch.jit.script(model)), tmp_path, input_example=X, **QUICK)
     served = mlflow.pyfunc.load_model(str(tmp_path))
     assert torch.allclose(torch.tensor(served.predict(X.numpy())), model(X))
+
+
+def test_a_part_that_the_code_reaches_past_self_is_refused(tmp_path):
+    encoder = nn.Linear(4, 1)
+
+    class Net(nn.Module):
+        def forward(self, x):
+            return encoder(x)
+
+    model = Net()
+    model.encoder = encoder
+    with pytest.raises(tk.MismatchError, match=r"model\.encoder .* through self"):
+        flavor.save_model(model, tmp_path / "model", **QUICK)
+
+
+def test_a_module_that_a_definition_needs_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="support, which a server will not have"):
+        flavor.save_model(local_model(flip_bit), tmp_path, **QUICK)
+
+
+def test_an_exported_model_takes_the_sizes_that_its_signature_leaves_open(tmp_path):
+    model, longer = nn.Linear(4, 1), torch.rand(3, 7, 4)
+    spec = mlflow.types.TensorSpec(X.numpy().dtype, (-1, -1, 4))
+    signature = mlflow.models.ModelSignature(mlflow.types.Schema([spec]))
+    options = {"input_example": X[None, :1], "signature": signature, "serialization_format": "pt2"}
+    flavor.save_model(model, tmp_path, **options, **QUICK)
+    assert torch.equal(flavor.load_model(tmp_path, trust_code=True)(longer), model(longer))
+
+
+def test_an_exported_model_of_two_arguments(tmp_path):
+    model = nn.Bilinear(4, 4, 1)
+    flavor.save_model(model, tmp_path, input_example=(X, X), serialization_format="pt2", **QUICK)
+    served = mlflow.pyfunc.load_model(str(tmp_path))
+    assert served.predict((X.numpy(), -X.numpy())).tolist() == model(X, -X).tolist()
+
+
+def test_an_exported_model_with_a_librarys_output_loads_in_a_new_process(tmp_path):
+    from transformers.modeling_outputs import BaseModelOutput
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            return BaseModelOutput(super().forward(x))
+
+    save_exported(Net(4, 3), tmp_path)
+    code = """
+        import sys, mlflow, numpy
+        print(mlflow.pyfunc.load_model(sys.argv[1]).predict(numpy.ones((5, 4), "f4")).keys())
+    """
+    assert "last_hidden_state" in run_python(code, tmp_path)
+    requirements = (tmp_path / "requirements.txt").read_text()
+    assert "transformers==" in requirements and "+" not in requirements
+
+
+def test_columns_are_never_taken_for_the_wrong_argument(tmp_path):
+    class Masked(nn.Module):
+        def forward(self, x, mask=None):
+            return x if mask is None else x * mask
+
+    flavor.save_model(Masked(), tmp_path, **QUICK)
+    served = mlflow.pyfunc.load_model(str(tmp_path))
+    with pytest.raises(ValueError, match=r"\['id'\] are not"):
+        served.predict(pd.DataFrame({"x": [1.0], "mask": [0.0], "id": [7]}))
+    frame = pd.DataFrame({"when": pd.to_datetime([5], unit="s").as_unit("s"), "value": [1.0]})
+    assert served.predict(frame).to_numpy().tolist() == [[5, 1]]
