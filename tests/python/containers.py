@@ -42,14 +42,18 @@ class Cluster:
             *("--checkpoint-path", f"{raw(attempt)}/_flytecheckpoints"),
             *self.resolver(module, task),
         ]
-        subprocess.run(command, env=self.environment, cwd=self.folder, timeout=280)
+        options = {"stderr": subprocess.PIPE, "text": True, "timeout": 280}
+        self.log = subprocess.run(command, env=self.environment, cwd=self.folder, **options).stderr
         return f"{node}/{attempt}"
 
     def output(self, results):
-        assert not self.fs.exists(f"{results}/error.pb"), self.error(results)
+        assert self.fs.exists(f"{results}/outputs.pb"), self.error(results)
         return self.first_literal(self.fs.cat(f"{results}/outputs.pb")).scalar
 
     def error(self, results):
+        # Flyte 2 writes no file for an input that it cannot convert. The container just fails.
+        if not self.fs.exists(f"{results}/error.pb"):
+            return self.log
         return errors_pb2.ErrorDocument.FromString(self.fs.cat(f"{results}/error.pb")).error.message
 
     def leftovers(self):

@@ -31,12 +31,17 @@ def accept_paths(
     stock = parameters.literal_type_to_click_type
 
     def click_type(literal_type: Any, python_type: Any, *args: Any, **kwargs: Any) -> Any:
-        is_union = get_origin(python_type) in _UNIONS
-        # An engine's union type would hide why a file cannot be loaded.
-        choices = [t for t in get_args(python_type) if t is not NoneType] if is_union else []
-        if _types.kind_annotated(choices[0] if len(choices) == 1 else python_type):
-            return _Paths(click.UNPROCESSED, "path or URL", python_type, host, is_remote)
-        if not is_union and _has_ours(python_type):
+        paths = _Paths(click.UNPROCESSED, "path or URL", python_type, host, is_remote)
+        if _types.kind_annotated(python_type):
+            return paths
+        if get_origin(python_type) in _UNIONS:
+            union = stock(literal_type, python_type, *args, **kwargs)
+            # The engine's type makes the option optional, but hides why a file cannot be loaded.
+            choices = [choice for choice in get_args(python_type) if choice is not NoneType]
+            if len(choices) == 1 and _types.kind_annotated(choices[0]):
+                union.convert = paths.convert
+            return union
+        if _has_ours(python_type):
             parser = parameters.JsonParamType(list if get_origin(python_type) is list else dict)
             return _Paths(parser, "JSON with paths or URLs", python_type, host, is_remote)
         return stock(literal_type, python_type, *args, **kwargs)
