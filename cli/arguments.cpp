@@ -33,6 +33,7 @@ class Parser {
     add_verify();
     add_diff();
     add_convert();
+    add_average();
     add_store_commands();
   }
 
@@ -42,10 +43,12 @@ class Parser {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? kFine : kFailed;
     }
-    options_.input = resolve(input_, resolve_url);
+    for (const std::string& name : inputs_)
+      options_.progress.watch(options_.inputs.emplace_back(resolve(name, resolve_url)));
+    if (inputs_.empty()) options_.input = resolve(input_, resolve_url);
     if (!other_.empty()) options_.other = resolve(other_, resolve_url);
     const CLI::App* command = app_.get_subcommands().front();
-    options_.progress.watch(options_.input);
+    if (inputs_.empty()) options_.progress.watch(options_.input);
     if (command->get_name() == "diff") options_.progress.watch(options_.other);
     return actions_.at(command)(options_);
   }
@@ -65,6 +68,26 @@ class Parser {
     command.add_flag("--weights", options_.conversion.weights,
                      "Take just the state dict, which needs no class");
     command.add_option("--key", options_.conversion.key, "Take just the part at this dotted path");
+    Selection& selection = options_.conversion.selection;
+    command.add_option("--include", selection.include, "Take only what matches, as in 'encoder.*'")
+        ->type_name("GLOB")
+        ->allow_extra_args(false);
+    command.add_option("--exclude", selection.exclude, "Leave out what matches")
+        ->type_name("GLOB")
+        ->allow_extra_args(false);
+    const auto rename = [&selection](const std::vector<std::string>& rules) {
+      for (const std::string& rule : rules) {
+        const std::size_t sign = rule.find('=');
+        if (sign == std::string::npos)
+          throw CLI::ValidationError("--rename-keys", "it must be like old.=new.");
+        selection.rename[rule.substr(0, sign)] = rule.substr(sign + 1);
+      }
+    };
+    command
+        .add_option_function<std::vector<std::string>>("--rename-keys", rename,
+                                                       "Replace the start of keys")
+        ->type_name("OLD=NEW")
+        ->allow_extra_args(false);
   }
 
   void add_show() {
@@ -119,6 +142,18 @@ class Parser {
             "  tensorkeep convert big.pt folder/ --weights --dtype bfloat16 --max-shard-size 5GB");
     command.add_option("IN", input_, kInput)->required();
     add_output(command);
+    command.add_flag("--salvage", options_.reading.salvage,
+                     "Of a truncated or damaged file, keep the whole tensors and list the rest");
+  }
+
+  // The output is named, or leaving it out would overwrite the last input.
+  void add_average() {
+    CLI::App& command =
+        add("average", "Write the mean of the weights of several checkpoints", average,
+            "  tensorkeep average a.pt b.pt c.pt --output mean.safetensors\n"
+            "  tensorkeep average run@900 run@1000 -o mean.pt --dtype bfloat16");
+    command.add_option("IN", inputs_, kInput)->required();
+    add_output(command, "-o,--output");
   }
 
   void add_store_commands() {
@@ -152,8 +187,8 @@ class Parser {
     pruner.add_flag("--dry-run", options_.dry_run, "Say what would happen, and change nothing");
   }
 
-  void add_output(CLI::App& command) {
-    command.add_option("OUT", other_, "A file, whose suffix picks the format, or a folder")
+  void add_output(CLI::App& command, const char* name = "OUT") {
+    command.add_option(name, other_, "A file, whose suffix picks the format, or a folder")
         ->required()
         ->check(not_empty);
     add_selection(command);
@@ -161,7 +196,7 @@ class Parser {
                        "Remove this from the start of keys");
     command.add_option_function<std::string>(
         "--dtype",
-        [this](const std::string& name) { options_.conversion.dtype = float_named(name); },
+        [this](const std::string& name) { options_.conversion.dtype = castable_named(name); },
         "Cast floats, such as to bfloat16");
     command
         .add_flag("--allow-overflow", options_.conversion.allow_overflow,
@@ -178,39 +213,15 @@ class Parser {
     command
         .add_option_function<std::string>(
             "--max-shard-size",
-            [this](const std::string& size) { options_.output.max_shard_size = bytes_in(size); },
+            [this](const std::string& size) { options_.output.max_shard_size = parse_size(size); },
             "Split into files of at most this size, such as 5GB or 500MiB, with an index")
-
         ->type_name("SIZE");
-  }
-
-  static std::uint64_t bytes_in(std::string size) {
-    const std::map<std::string, double> units{{"b", 1},       {"kb", 1e3},     {"mb", 1e6},
-                                              {"gb", 1e9},    {"kib", 0x1p10}, {"mib", 0x1p20},
-                                              {"gib", 0x1p30}};
-    const bool is_size = CLI::AsNumberWithUnit(units)(size).empty();
-    const double bytes = is_size ? std::stod(size) : 0;
-    const bool is_sane = bytes >= 1 && bytes < 1e18;
-    if (!is_sane) throw CLI::ValidationError("--max-shard-size", "it must be a size, such as 5GB");
-    return static_cast<std::uint64_t>(bytes);
-  }
-
-  static DType float_named(std::string name) {
-    const std::map<std::string, std::string> aliases{{"bf16", "bfloat16"}, {"fp16", "float16"},
-                                                     {"f16", "float16"},   {"half", "float16"},
-                                                     {"fp32", "float32"},  {"f32", "float32"}};
-    if (aliases.contains(name)) name = aliases.at(name);
-    const auto dtype = dtype_named(name.substr(name.rfind('.') + 1));
-    if (dtype && is_castable(*dtype)) return *dtype;
-    std::string names;
-    for (const DTypeInfo& known : all_dtypes())
-      names += is_castable(known.dtype) ? fmt::format(" {}", known.name) : "";
-    throw CLI::ValidationError("--dtype", "it must be one of" + names);
   }
 
   CLI::App app_{"Explains PyTorch checkpoints without running their code.", "tensorkeep"};
   Options options_;
   std::string input_;
+  std::vector<std::string> inputs_;
   std::string other_;  ///< The second file, the output or the page.
   std::map<const CLI::App*, Action> actions_;
 };
@@ -225,7 +236,10 @@ std::string advice_for(const Remedy& remedy) {
     case TakeWeights: return "Add --weights";
     case AllowOverflow:
       return "Choose a wider --dtype, or add --allow-overflow to cast it as torch does";
-    case SkipChecksums: return "Restore the file from a copy";
+    case SkipChecksums:
+    case Salvage:
+      return "Restore the file from a copy, or recover the tensors that are whole with `tensorkeep "
+             "convert --salvage`";
     case ReadTensors: return "`tensorkeep show` prints what is there";
     case ReadEachSave:
       return "Only `tensorkeep verify` takes such a file. Python reads them one by one from the "

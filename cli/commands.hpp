@@ -22,6 +22,8 @@ struct Options {
 
   Conversion conversion;
   Output output;
+  ReadOptions reading;
+  std::vector<Address> inputs;  ///< Of a command that takes several, in place of `input`.
 
   Retention retention;
   bool dry_run = false;
@@ -37,6 +39,7 @@ int show(const Options& options);
 int verify(const Options& options);
 int diff(const Options& options);
 int convert(const Options& options);
+int average(const Options& options);
 int log(const Options& options);
 int export_step(const Options& options);
 int prune(const Options& options);

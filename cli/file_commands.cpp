@@ -12,6 +12,11 @@ File open_converted(const Address& address, const Conversion& conversion) {
   return file;
 }
 
+int print_report(const Options& options, const ConversionReport& report) {
+  options.print(options.json ? conversion_json(report) : render_conversion(report));
+  return kFine;
+}
+
 }  // namespace
 
 int show(const Options& options) {
@@ -53,10 +58,13 @@ int diff(const Options& options) {
 }
 
 int convert(const Options& options) {
-  const ConversionReport report =
-      convert(options.input, options.other, options.conversion, options.output);
-  options.print(options.json ? conversion_json(report) : render_conversion(report));
-  return kFine;
+  return print_report(options, convert(options.input, options.other, options.conversion,
+                                       options.output, options.reading));
+}
+
+int average(const Options& options) {
+  return print_report(options,
+                      average(options.inputs, options.other, options.conversion, options.output));
 }
 
 }  // namespace tensorkeep::cli

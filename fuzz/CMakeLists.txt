@@ -1,4 +1,4 @@
-foreach(target convert legacy pickle safetensors sharded store zip)
+foreach(target archive convert legacy numpy pickle safetensors salvage sharded store zip)
   add_executable(fuzz_${target} ${target}.cpp)
   target_link_libraries(fuzz_${target} PRIVATE tensorkeep::tensorkeep tensorkeep_internals)
   target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)

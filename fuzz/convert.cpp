@@ -25,7 +25,8 @@ void round_trip(File& file, Format format) {
 // Any file, through what the commands do.
 void run(std::string_view input) {
   File file;
-  if (!attempt([&] { file = read_file(source_of(input), false); }) || !is_small(file.root()))
+  if (!attempt([&] { file = read_file(source_of(input), {.verify = false}); }) ||
+      !is_small(file.root()))
     return;
   attempt([&] {
     require(render_tree(outline_of(file.root()), false, {}).find('\x1b') == std::string::npos);
@@ -33,6 +34,7 @@ void run(std::string_view input) {
   attempt([&] { require(render_html(file).find("<script") == std::string::npos); });
   attempt([&] { digest(file.root()); });
   round_trip(file, Format::TorchZip);
+  round_trip(file, Format::TorchLegacy);
   attempt(
       [&] { convert(file.graph, {.weights = input.size() % 2 == 0, .dtype = DType::BFloat16}); });
   round_trip(file, Format::Safetensors);

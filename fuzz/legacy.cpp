@@ -2,5 +2,5 @@
 #include "support.hpp"
 
 void tensorkeep::fuzz::run(std::string_view input) {
-  attempt([&] { load(read_pickle_stream(source_of(input), true)); });
+  attempt([&] { load(read_pickle_stream(source_of(input), {})); });
 }

@@ -15,5 +15,5 @@ fuzz() {
   echo "$target: $(tail -n 1 "$log")"
 }
 export -f fuzz
-printf '%s\n' ${TARGETS:-convert legacy pickle safetensors sharded store zip} |
+printf '%s\n' ${TARGETS:-archive convert legacy numpy pickle safetensors salvage sharded store zip} |
   xargs -P "$(nproc)" -I{} bash -c 'fuzz "$@"' _ {} "$@"

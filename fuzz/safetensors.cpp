@@ -5,5 +5,6 @@
 
 void tensorkeep::fuzz::run(std::string_view input) {
   if (!safetensors::is_start(input)) return;
-  load_both_ways([&](bool verify) { return read_safetensors(source_of(input), verify); });
+  load_both_ways(
+      [&](const ReadOptions& options) { return read_safetensors(source_of(input), options); });
 }

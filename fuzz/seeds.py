@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gzip
 import io
 import logging
 import pickle
 import subprocess
 import sys
+import tarfile
 import tempfile
 import warnings
 import zipfile
@@ -14,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as stock_dcp
@@ -50,6 +53,39 @@ def files() -> Iterator[tuple[str, bytes]]:
     yield "safetensors", safetensors.torch.save(plain, {"format": "pt"})
     yield "zip", rezip(saved(plain), compression=zipfile.ZIP_DEFLATED)
     yield "zip", saved(torch.jit.script(torch.nn.Linear(2, 2)), torch.jit.save)
+    program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(1, 2),))
+    yield "zip", rezip(saved(program, torch.export.save), compression=zipfile.ZIP_DEFLATED)
+    yield from numpy_files()
+    yield from archives(plain)
+
+
+def numpy_files() -> Iterator[tuple[str, bytes]]:
+    arrays = [np.eye(3, order="F"), np.arange(4, dtype=">i2"), np.array(True), np.array(["a"])]
+    for array in arrays:
+        yield "numpy", saved(array, lambda value, file: np.save(file, value))
+    for write in (np.savez, np.savez_compressed):
+        write(file := io.BytesIO(), *arrays[:3])
+        yield "numpy", file.getvalue()
+
+
+def archives(weights: dict[str, torch.Tensor]) -> Iterator[tuple[str, bytes]]:
+    members = {
+        "config.json": b"{}",
+        "policy.pth": saved(weights),
+        f"{'long' * 30}/model.safetensors": saved(weights, format="safetensors"),
+    }
+    for compression in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        with zipfile.ZipFile(file := io.BytesIO(), "w", compression) as archive:
+            for name, content in members.items():
+                archive.writestr(name, content)
+        yield "archive", file.getvalue()
+    for layout in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT):
+        with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=layout) as tar:
+            for name, content in members.items():
+                entry = tarfile.TarInfo(name)
+                entry.size = len(content)
+                tar.addfile(entry, io.BytesIO(content))
+        yield from (("archive", data) for data in (file.getvalue(), gzip.compress(file.getvalue())))
 
 
 def folders(scratch: Path) -> Iterator[Path]:
@@ -72,6 +108,7 @@ def seeds() -> Iterator[tuple[str, bytes]]:
         yield target, data
         if target != "pickle":
             yield "convert", data
+            yield "salvage", data[: len(data) * 3 // 4]
     with tempfile.TemporaryDirectory() as scratch:
         for folder in folders(Path(scratch)):
             parts = (

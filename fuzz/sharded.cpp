@@ -59,10 +59,12 @@ class PackedDirectory final : public Directory {
 
 // An index with its shards, or a distributed checkpoint of either kind.
 void run(std::string_view input) {
-  load_both_ways([&](bool verify) {
+  load_both_ways([&](const ReadOptions& options) {
     try {
       const PackedDirectory folder(input);
-      return read_folder(folder, folder.list(), verify);
+      std::optional<File> file = read_folder(folder, folder.list(), options);
+      if (!file) throw FormatError("it holds no checkpoint");
+      return std::move(*file);
     } catch (const PathError& error) {
       throw FormatError(error.what());
     }

@@ -55,7 +55,8 @@ inline void load(File file) {
 /// Checksums stop most mutations at the door, so each input also goes in without them.
 template <class Read>
 void load_both_ways(const Read& read) {
-  for (const bool verify : {true, false}) attempt([&] { load(read(verify)); });
+  for (const bool verify : {true, false})
+    attempt([&] { load(read(ReadOptions{.verify = verify})); });
 }
 
 }  // namespace tensorkeep::fuzz

@@ -1,6 +1,7 @@
-#include "formats/torch/files.hpp"
+#include "formats/zipped.hpp"
 #include "support.hpp"
 
 void tensorkeep::fuzz::run(std::string_view input) {
-  load_both_ways([&](bool verify) { return read_torch_zip(source_of(input), verify); });
+  load_both_ways(
+      [&](const ReadOptions& options) { return read_zipped(source_of(input), options); });
 }

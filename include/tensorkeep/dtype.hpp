@@ -44,6 +44,21 @@ enum class DType : std::uint8_t {
   QInt32,
   QUInt4x2,
   QUInt2x4,
+  // torch has no arithmetic for these. They describe subclasses that pack their own data.
+  UInt1,
+  UInt2,
+  UInt3,
+  UInt4,
+  UInt5,
+  UInt6,
+  UInt7,
+  Int1,
+  Int2,
+  Int3,
+  Int4,
+  Int5,
+  Int6,
+  Int7,
 };
 
 enum class Category : std::uint8_t { Bool, Signed, Unsigned, Float, Complex, Bits, Quantized };
@@ -63,6 +78,10 @@ std::optional<DType> dtype_named(std::string_view name);
 
 /// Whether tensors can be cast to and from it: any float that is one signed number.
 bool is_castable(DType dtype);
+
+/// Such a dtype by torch's name for it, with or without "torch.", or by a short one such as "bf16".
+/// Throws std::invalid_argument, which lists the choices.
+DType castable_named(std::string_view name);
 
 /// The dtype of a built-in number.
 template <class T>

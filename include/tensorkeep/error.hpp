@@ -17,9 +17,10 @@ struct Remedy {
     UseKey,         ///< Go on with the key `detail`.
     TakeWeights,    ///< Work on the state dict, and not on the whole value.
     AllowOverflow,  ///< Cast to a wider dtype, or accept infinities.
-    SkipChecksums,  ///< Restore the file, or take its values as they are.
+    SkipChecksums,  ///< Restore the file, salvage it, or take its values as they are.
     ReadTensors,    ///< Read the tensors one by one.
     ReadEachSave,   ///< Read a file of several saves as a stream.
+    Salvage,        ///< Get the file again, or recover the tensors that are whole.
   };
 
   Remedy() = default;
@@ -73,6 +74,12 @@ class Error : public std::runtime_error {
 class FormatError : public Error {
  public:
   using Error::Error;
+};
+
+/// The input has no bytes, as at the end of a stream of saves.
+class EmptyError : public FormatError {
+ public:
+  using FormatError::FormatError;
 };
 
 /// The input is a checkpoint, but it is truncated, inconsistent or fails a checksum.

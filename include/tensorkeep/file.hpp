@@ -25,6 +25,8 @@ enum class Format : std::uint8_t {
   Store,
   Distributed,
   Exported,  ///< A .pt2, of which the weights alone are read.
+  Numpy,     ///< An .npy or an .npz.
+  Archive,   ///< A zip or tar of several checkpoints.
 };
 
 std::string_view name_of(Format format);
@@ -57,19 +59,31 @@ struct File {
   /// driver can tell.
   std::string version{};
   std::optional<std::int64_t> step{};  ///< Of a store.
+  std::vector<std::string> lost{};     ///< The paths of the tensors that a salvage left out.
 
   Node& root() const { return *graph.root(); }
 };
 
-/// Parses a file of any format, a model's folder, an index of shards, a distributed checkpoint
-/// (merged), a store (at its latest step) or "STORE@STEP". It reads no tensor data, and runs
-/// nothing. With `verify`, whatever is read, now or later, is checked against the checksums that
-/// the file has.
+struct ReadOptions {
+  /// Check whatever is read, now or later, against the checksums that the file has.
+  bool verify = true;
+  /// Go on past truncation and damage. All data is read and checked at once, and a tensor that is
+  /// not whole is left out of the value, and named in File::lost.
+  bool salvage = false;
+  /// The byte order of a torch zip that does not state its own.
+  bool big_endian = false;
+};
+
+/// Parses a file of any format, a zip or tar of such files, a model's folder, an index of shards, a
+/// distributed checkpoint (merged), a store (at its latest step) or "STORE@STEP". It reads no
+/// tensor data, and runs nothing.
+File open(const Address& address, const ReadOptions& options);
 File open(const Address& address, bool verify = true);
 File open(const std::filesystem::path& path, bool verify = true);
 
 /// The same for the bytes of one file, from memory or anywhere else. Of several saves in a row it
 /// takes the first, and File::size says where the next one starts.
+File open(const SourcePtr& source, const ReadOptions& options);
 File open(const SourcePtr& source, bool verify = true);
 
 /// Saves the graph's value as safetensors if `path` ends with ".safetensors", and else in the torch
@@ -81,7 +95,7 @@ void save(const Graph& graph, const std::filesystem::path& path, const Metadata&
 void save(const Graph& graph, const Address& address, const Metadata& metadata = {},
           std::optional<Format> format = std::nullopt);
 
-/// The same to a sink, which it commits. `format` is TorchZip or Safetensors.
+/// The same to a sink, which it commits. `format` is TorchZip, TorchLegacy or Safetensors.
 void save(const Graph& graph, std::unique_ptr<Sink> sink, Format format,
           const Metadata& metadata = {});
 

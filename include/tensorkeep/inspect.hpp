@@ -48,6 +48,10 @@ struct Damage {
 /// Reads all of the file's data, and goes on past whatever fails its checksum.
 std::vector<Damage> find_damage(const File& file);
 
+/// Reads all of the file's data, takes each tensor that is not whole out of its value, and adds it
+/// to File::lost. A dict loses the entry, and anywhere else None takes its place.
+void drop_damaged_tensors(File& file);
+
 /// What verify() found in one file, index with its shards, distributed checkpoint or store.
 struct Verdict {
   enum class Status : std::uint8_t { Intact, NoChecksums, Damaged, NotChecked };

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/select.hpp"
 #include "tensorkeep/value.hpp"
 
 // Pairs the keys of a saved state dict with those of a module, and plans how to fill it.
@@ -23,14 +24,17 @@ struct WeightMatch {
   std::vector<std::string> missing;
   std::vector<std::string> unexpected;
   std::vector<std::string> misshapen;
+  /// The keys of either side that were left out on request, and are in none of those lists.
+  std::vector<std::string> skipped;
+  std::vector<bool> is_skipped;  ///< For each saved key.
   /// All three lists and the likely rename, for an error. Empty if everything fits.
   std::string report;
 };
 
-/// Sees through "module." and "_orig_mod." on either side. A tied tensor needs only one of its
-/// keys.
-WeightMatch match_weights(const std::vector<WeightKey>& saved,
-                          const std::vector<WeightKey>& module);
+/// Sees through "module." and "_orig_mod." on either side, and the name of PEFT's default adapter.
+/// A tied tensor needs only one of its keys.
+WeightMatch match_weights(const std::vector<WeightKey>& saved, const std::vector<WeightKey>& module,
+                          const Selection& selection = {}, bool skip_misshapen = false);
 
 /// A saved tensor, and the one of a module that it is about to be copied into.
 struct Assignment {
@@ -70,6 +74,8 @@ struct FillRules {
   std::vector<std::string> matching_themselves{};
   /// The prefixes of those that may alter the values, and so must be handed them as they are.
   std::vector<std::string> converting_themselves{};
+  Selection selection{};
+  bool skip_misshapen = false;
 };
 
 /// How to fill a module from saved weights. The graph of those must outlive it.

@@ -37,8 +37,8 @@ std::string render_file(const File& file, const ShowOptions& options, Style styl
 std::string file_json(const File& file, const ShowOptions& options);
 
 /// A size map, the tree, statistics and histograms, as an element that styles nothing outside
-/// itself. It has no script and fetches nothing. It reads all tensor data twice.
-std::string render_html(const File& file);
+/// itself. It has no script and fetches nothing. For statistics it reads all data twice.
+std::string render_html(const File& file, bool with_statistics = true);
 std::string render_html_page(const File& file, std::string_view title);
 
 std::string render_differences(const std::vector<Difference>& differences, Style style);

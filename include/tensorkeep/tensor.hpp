@@ -29,7 +29,14 @@ enum class Layout : std::uint8_t {
   Nested,   ///< buffer, sizes, strides, offsets.
   Jagged,   ///< values, offsets, lengths and the other arguments of torch's NestedTensor.
   Wrapper,  ///< A subclass that keeps its data in its attributes; one part, layout.
+  /// Of a dtype that tensorkeep does not know, so that it can be listed and verified but not read.
+  /// The parts are dtype, its name, and if it has data, bytes.
+  Unknown,
 };
+
+/// Whether a tensor stands for a NumPy array, and which version's names its pickle has. Such a one
+/// is dense, and alone in its storage.
+enum class ArrayKind : std::uint8_t { None, Numpy1, Numpy2 };
 
 /// The name of a layout; torch's own where it has one.
 std::string_view name_of(Layout layout);
@@ -41,6 +48,7 @@ struct Tensor {
   bool negated = false;     ///< The values are the negatives of those stored.
   bool requires_grad = false;
   bool is_parameter = false;
+  ArrayKind array = ArrayKind::None;
   Shape shape{};
   Shape strides{};          ///< In elements.
   std::int64_t offset = 0;  ///< In elements.
@@ -49,6 +57,8 @@ struct Tensor {
   std::vector<std::pair<std::string, Node*>> parts{};
   Node* type = nullptr;        ///< The Name of a subclass, or null.
   Node* attributes = nullptr;  ///< The instance's pickled state, or null.
+
+  bool is_array() const { return array != ArrayKind::None; }
 
   /// The part called `name`, or null.
   Node* part(std::string_view name) const;
@@ -69,6 +79,20 @@ struct Tensor {
 /// Whether it is nothing but the elements in its storage, so that they can be read into any memory.
 /// Any other tensor can only be rebuilt whole, by torch.
 bool is_plain(const Tensor& tensor);
+
+/// Along one dimension: `count` entries, from `first` on, `step` apart.
+struct Range {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  std::int64_t step = 1;
+};
+
+/// A view of part of a plain tensor, with a range for each of its first dimensions. Reading it
+/// touches only what it covers. Throws MismatchError if a range lies outside the shape.
+Tensor part_of(const Tensor& tensor, const std::vector<Range>& ranges);
+
+/// The name of its dtype, also if that is unknown. It is not escaped.
+std::string_view dtype_name(const Tensor& tensor);
 
 /// The strides of a row-major tensor.
 Shape contiguous_strides(const Shape& shape);

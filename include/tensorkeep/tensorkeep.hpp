@@ -12,6 +12,7 @@
 #include "tensorkeep/progress.hpp"
 #include "tensorkeep/read.hpp"
 #include "tensorkeep/report.hpp"
+#include "tensorkeep/select.hpp"
 #include "tensorkeep/store.hpp"
 #include "tensorkeep/text.hpp"
 #include "tensorkeep/walk.hpp"

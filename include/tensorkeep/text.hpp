@@ -17,6 +17,10 @@ std::string in_quotes(std::string_view text);
 /// A size in decimal units: "512 B", "4.1 kB".
 std::string human_bytes(std::uint64_t bytes);
 
+/// The reverse: "5GB", "500 MiB" or "1000". Throws std::invalid_argument unless it is a byte or
+/// more.
+std::uint64_t parse_size(std::string_view text);
+
 /// "1 tensor", "2 tensors".
 std::string count_of(std::uint64_t count, std::string_view noun);
 

@@ -48,7 +48,8 @@ const Tensor& tensor_at(Node& root, std::string_view path);
 /// Without `key`, every tensor and NumPy array under `root` is either in the result or recognisably
 /// something else, such as an optimizer's state; otherwise it throws FormatError, which lists the
 /// keys to choose from. `key` is the path of what to take, and several sets of weights under it are
-/// joined by dotted names. Also throws FormatError if only a module's code could list its weights.
+/// joined by dotted names. It may also be a submodule's path in a flat state dict. Also throws
+/// FormatError if only a module's code could list its weights.
 Graph find_weights(Node& root, const std::optional<std::string>& key = std::nullopt);
 
 }  // namespace tensorkeep

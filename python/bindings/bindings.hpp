@@ -12,6 +12,8 @@ void bind_capture(nb::module_& module);
 void bind_loader(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_inspection(nb::module_& module);
+void bind_commands(nb::module_& module);
+void bind_python2(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_dcp(nb::module_& module);
 

@@ -13,6 +13,7 @@
 #include "tensorkeep/checkpoint.hpp"
 #include "value.hpp"
 #include "value/budget.hpp"
+#include "value/numpy.hpp"
 #include "value/paths.hpp"
 
 namespace tensorkeep::python {
@@ -77,6 +78,12 @@ struct NameForm {
 struct StorageForm {
   nb::object untyped;
   nb::object dtype;
+};
+
+struct ArrayForm {
+  nb::object view;  ///< A memoryview that is dense in C's order or Fortran's.
+  std::string dtype;
+  bool is_numpy2;
 };
 
 struct ObjectForm {
@@ -301,6 +308,7 @@ class Capturer {
   void fill_reduced(Node& node, nb::handle value) {
     const nb::object form = hooks_.attr("reduce")(value);
     if (nb::isinstance<ObjectForm>(form)) return fill_object(node, nb::cast<ObjectForm&>(form));
+    if (nb::isinstance<ArrayForm>(form)) return fill_array(node, nb::cast<ArrayForm&>(form));
     if (nb::isinstance<CheckpointForm>(form))
       return fill_checkpoint(node, nb::cast<CheckpointForm&>(form));
     if (nb::isinstance<StorageForm>(form) && torch_) {
@@ -311,6 +319,19 @@ class Capturer {
     }
     const auto& name = nb::cast<NameForm&>(form);
     node.set(Name{to_utf8(name.module), to_utf8(name.qualname)});
+  }
+
+  void fill_array(Node& node, const ArrayForm& form) {
+    alive_.append(form.view);
+    const Py_buffer& view = *PyMemoryView_GET_BUFFER(form.view.ptr());
+    const Shape shape(view.shape, view.shape + view.ndim);
+    const bool is_fortran = PyBuffer_IsContiguous(&view, 'C') == 0;
+    Tensor tensor{.dtype = dtype_named(form.dtype).value_or(DType::UInt8),
+                  .array = form.is_numpy2 ? ArrayKind::Numpy2 : ArrayKind::Numpy1,
+                  .shape = shape,
+                  .strides = is_fortran ? fortran_strides(shape) : contiguous_strides(shape),
+                  .storage = borrow(std::span(static_cast<const std::byte*>(view.buf), view.len))};
+    node.set(std::move(tensor));
   }
 
   void fill_checkpoint(Node& node, const CheckpointForm& form) {
@@ -360,6 +381,8 @@ void bind_capture(nb::module_& module) {
       .def(nb::init<nb::str, nb::str>(), "module"_a, "qualname"_a);
   nb::class_<StorageForm>(module, "StorageForm")
       .def(nb::init<object, object>(), "untyped"_a, "dtype"_a.none());
+  nb::class_<ArrayForm>(module, "ArrayForm")
+      .def(nb::init<object, std::string, bool>(), "view"_a, "dtype"_a, "is_numpy2"_a);
   nb::class_<ObjectForm>(module, "ObjectForm")
       .def(nb::init<bool, object, object, object, object, object, object, object>(), nb::kw_only(),
            "is_new"_a, "callee"_a, "args"_a, "kwargs"_a.none(), "items"_a, "pairs"_a,

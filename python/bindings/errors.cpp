@@ -15,8 +15,10 @@ std::string advice_for(const Remedy& remedy) {
     case TakeWeights: return "Take its weights with tk.load_state_dict first";
     case AllowOverflow: return "Choose a wider dtype";
     case SkipChecksums:
-      return "Restore the file from a copy, or load it with verify=False to take the values as "
-             "they are";
+      return "Restore the file from a copy, take the tensors that are whole with tk.open(f, "
+             "salvage=True), or load it with verify=False to take the values as they are";
+    case Salvage:
+      return "Get the file again, or take the tensors that are whole with tk.open(f, salvage=True)";
     case ReadTensors: return "tk.open reads any tensor in it, and tk.load the whole value";
     case ReadEachSave: return "Open it, and call tk.load on the open file once for each";
     default: return remedy.detail;
@@ -25,6 +27,7 @@ std::string advice_for(const Remedy& remedy) {
 
 const char* class_name_of(const Error& error) {
   if (dynamic_cast<const CorruptError*>(&error)) return "CorruptError";
+  if (dynamic_cast<const EmptyError*>(&error)) return "EmptyError";
   if (dynamic_cast<const FormatError*>(&error)) return "FormatError";
   if (dynamic_cast<const MismatchError*>(&error)) return "MismatchError";
   return dynamic_cast<const UnsavableError*>(&error) ? "UnsavableError" : "Error";

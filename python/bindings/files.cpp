@@ -31,6 +31,7 @@ UrlResolver make_resolver(nb::handle resolve_url) {
 
 std::optional<Format> format_named(const std::optional<std::string>& name) {
   if (!name) return std::nullopt;
+  if (*name == "legacy") return Format::TorchLegacy;
   return *name == "safetensors" ? Format::Safetensors : Format::TorchZip;
 }
 
@@ -199,6 +200,8 @@ void bind_addresses(nb::module_& module) {
 }
 
 void bind_reading(nb::module_& module) {
+  nb::class_<ReadOptions>(module, "ReadOptions", "include/tensorkeep/file.hpp documents it.")
+      .def(nb::init<bool, bool, bool>(), "verify"_a, "salvage"_a, "big_endian"_a);
   nb::class_<Parsed>(module, "File", "include/tensorkeep/file.hpp documents its fields.")
       .def_ro("root", &Parsed::root)
       .def_prop_ro("is_torchscript",
@@ -206,18 +209,24 @@ void bind_reading(nb::module_& module) {
       .def_prop_ro("size", [](const Parsed& self) { return self.file().size; })
       .def_prop_ro("version", [](const Parsed& self) { return to_str(self.file().version); })
       .def_prop_ro("step", [](const Parsed& self) { return self.file().step; })
+      .def_prop_ro("lost",
+                   [](const Parsed& self) {
+                     std::vector<nb::str> paths;
+                     for (const std::string& path : self.file().lost) paths.push_back(to_str(path));
+                     return paths;
+                   })
       .def_prop_ro("metadata", [](const Parsed& self) { return self.file().metadata; });
   module.def(
       "read",
-      [](const Address& address, bool verify) {
-        return Parsed{Value::root_of({without_gil([&] { return open(address, verify); })})};
+      [](const Address& address, const ReadOptions& options) {
+        return Parsed{Value::root_of({without_gil([&] { return open(address, options); })})};
       },
-      "address"_a, "verify"_a);
+      "address"_a, "options"_a);
   module.def(
       "read_stream",
-      [](nb::handle reader, bool verify) {
+      [](nb::handle reader, const ReadOptions& options) {
         const SourcePtr source = make_source(reader, Owner::Caller);
-        File file = without_gil([&] { return open(source, verify); });
+        File file = without_gil([&] { return open(source, options); });
         if (reader.attr("size").is_none() &&
             starts_as_save(head_of(*skip_bytes(source, file.size)))) {
           throw FormatError(
@@ -226,28 +235,40 @@ void bind_reading(nb::module_& module) {
         }
         return Parsed{Value::root_of({std::move(file)})};
       },
-      "reader"_a, "verify"_a);
+      "reader"_a, "options"_a);
 }
 
 void bind_writing(nb::module_& module) {
+  nb::class_<Output>(module, "Output", "include/tensorkeep/convert.hpp documents it.")
+      .def(
+          "__init__",
+          [](Output* self, const std::optional<std::string>& format,
+             const std::optional<std::string>& max_shard_size) {
+            new (self)
+                Output{format_named(format), max_shard_size ? parse_size(*max_shard_size) : 0};
+          },
+          "format"_a = nb::none(), "max_shard_size"_a = nb::none());
   module.def(
       "write",
       [](const Value& root, const Address& address, const Metadata& metadata,
-         const std::optional<std::string>& format) {
-        without_gil([&] { save_in_place(*root.node, address, metadata, format_named(format)); });
+         const Output& output) {
+        without_gil([&] {
+          if (output.max_shard_size == 0)
+            return save_in_place(*root.node, address, metadata, output.format);
+          write_output(root.document->file.graph, metadata, address, output);
+        });
       },
-      "root"_a, "address"_a, "metadata"_a, "format"_a.none());
+      "root"_a, "address"_a, "metadata"_a, "output"_a);
   module.def(
       "write_stream",
-      [](const Value& root, nb::handle writer, const Metadata& metadata,
-         const std::optional<std::string>& format) {
-        const Format chosen =
-            format_named(format).value_or(format_for(to_utf8(writer.attr("name"))));
+      [](const Value& root, nb::handle writer, const Metadata& metadata, const Output& output) {
+        if (output.max_shard_size > 0) throw nb::value_error("shards need a path or a URL");
+        const Format chosen = output.format.value_or(format_for(to_utf8(writer.attr("name"))));
         std::unique_ptr<Sink> sink = make_sink(writer, Owner::Caller);
         without_gil(
             [&] { write_file(*root.node, chosen, [&] { return std::move(sink); }, metadata); });
       },
-      "root"_a, "writer"_a, "metadata"_a, "format"_a.none());
+      "root"_a, "writer"_a, "metadata"_a, "output"_a);
 }
 
 int run_command(const std::vector<nb::bytes>& arguments, const Resolver& resolve_url) {

@@ -1,6 +1,6 @@
 #include "bindings.hpp"
 #include "model/audit.hpp"
-#include "tensorkeep/report.hpp"
+#include "tensorkeep/inspect.hpp"
 #include "tensorkeep/text.hpp"
 #include "tensorkeep/walk.hpp"
 #include "value.hpp"
@@ -57,24 +57,6 @@ void bind_inspection(nb::module_& module) {
       },
       "root"_a);
   module.def("printable", [](const nb::str& text) { return printable(to_utf8(text)); }, "text"_a);
-  module.def(
-      "render_html",
-      [](const Value& root) {
-        return without_gil([&] { return render_html(root.document->file); });
-      },
-      "root"_a);
-  module.def(
-      "render_html_page",
-      [](const Value& root, const std::string& title) {
-        return without_gil([&] { return render_html_page(root.document->file, title); });
-      },
-      "root"_a, "title"_a);
-  module.def(
-      "verify",
-      [](const Address& address) {
-        return without_gil([&] { return verdicts_json(verify(address), address.label()); });
-      },
-      "address"_a, "The JSON of the command.");
   module.def(
       "digest", [](const Value& root) { return without_gil([&] { return digest(*root.node); }); },
       "root"_a);

@@ -35,7 +35,20 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) {
 /// The three steps from a graph to Python values.
 class Loader {
  public:
-  explicit Loader(Value root) : root_(std::move(root)), uses_(storages_of(*root_.node)) {}
+  explicit Loader(Value root) : root_(std::move(root)) {
+    for (StorageUse& use : storages_of(*root_.node)) {
+      if (std::ranges::none_of(use.tensors,
+                               [](const Node* node) { return node->as<Tensor>()->is_array(); })) {
+        uses_.push_back(std::move(use));
+      } else if (is_whole_buffer(use)) {
+        arrays_.push_back(root_.at(use.tensors.front()));
+      } else {
+        throw CorruptError("a NumPy array shares its bytes, or does not have all of them");
+      }
+    }
+  }
+
+  const std::vector<Value>& arrays() const { return arrays_; }
 
   nb::typed<nb::list, BufferLayout> buffers() const {
     // Most layouts recur, and every new tuple brings the garbage collector's next pass closer.
@@ -118,6 +131,7 @@ class Loader {
 
   Value root_;
   std::vector<StorageUse> uses_;
+  std::vector<Value> arrays_;
 };
 
 void bind_checkpoints(nb::module_& module) {
@@ -159,7 +173,8 @@ void bind_loader(nb::module_& module) {
       module, "Loader",
       "Turns a graph into Python values: allocate `buffers()`, `fill()` them, then `build()`.")
       .def(nb::init<Value>(), "root"_a)
-      .def("buffers", &Loader::buffers, "One for each storage.")
+      .def("buffers", &Loader::buffers, "One for each storage of tensors.")
+      .def("arrays", &Loader::arrays, "NumPy's, which the hooks must have read by themselves.")
       .def("map_buffers", &Loader::map_buffers, "The bytes of each buffer that can be mapped.")
       .def("cpu_buffers", &Loader::cpu_buffers,
            "Those that torch needs on the CPU, such as a Checkpoint's random states.")

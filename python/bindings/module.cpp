@@ -12,8 +12,10 @@ NB_MODULE(_core, module) {
   bind_files(module);
   bind_capture(module);
   bind_loader(module);
+  bind_commands(module);
   bind_weights(module);
   bind_inspection(module);
+  bind_python2(module);
   bind_store(module);
   bind_dcp(module);
 }

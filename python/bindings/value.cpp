@@ -68,10 +68,12 @@ const Name* name_in(const Node& node) {
 void bind_tensor(nb::module_& module) {
   nb::class_<Tensor>(module, "TensorInfo")
       .def_prop_ro("layout", [](const Tensor& tensor) { return name_of(tensor.layout); })
-      .def_prop_ro("dtype", [](const Tensor& tensor) { return info(tensor.dtype).name; })
+      .def_prop_ro("dtype", [](const Tensor& tensor) { return to_str(dtype_name(tensor)); })
       .def_prop_ro("shape", [](const Tensor& tensor) { return to_tuple(tensor.shape); })
       .def_prop_ro("strides", [](const Tensor& tensor) { return to_tuple(tensor.strides); })
       .def_prop_ro("device", [](const Tensor& tensor) { return to_str(tensor.device); })
+      .def_prop_ro("nbytes", &Tensor::nbytes)
+      .def_prop_ro("is_array", &Tensor::is_array)
       .def_prop_ro("is_plain", &is_plain)
       .def_ro("offset", &Tensor::offset)
       .def_ro("conjugated", &Tensor::conjugated)

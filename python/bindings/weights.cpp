@@ -1,5 +1,7 @@
 #include "model/weights.hpp"
 
+#include <nanobind/stl/tuple.h>
+
 #include "bindings.hpp"
 #include "model/structure.hpp"
 #include "streams.hpp"
@@ -10,6 +12,8 @@
 
 namespace tensorkeep::python {
 namespace {
+
+using Span = std::tuple<std::int64_t, std::int64_t, std::int64_t>;
 
 struct DenseRead {
   Value tensor;
@@ -56,6 +60,24 @@ void bind_finding(nb::module_& module) {
       "root"_a, "values"_a,
       "An OrderedDict of some of the values under `root`, with tensors that need no class.");
   module.def(
+      "parts_of",
+      [](const Value& tensor, const std::vector<std::vector<Span>>& parts) {
+        if (!tensor.node->is<Tensor>()) throw nb::type_error("only a tensor has parts");
+        Graph views;
+        std::vector<NamedNode> named;
+        for (const std::vector<Span>& spans : parts) {
+          std::vector<Range> ranges;
+          for (const auto& [first, count, step] : spans) ranges.push_back({first, count, step});
+          Tensor part = part_of(*tensor.node->as<Tensor>(), ranges);
+          part.type = part.attributes = nullptr;
+          named.push_back({std::to_string(named.size()), views.add(std::move(part))});
+        }
+        return tensor.derive(plain_values(named));
+      },
+      "tensor"_a, "parts"_a,
+      "An OrderedDict of views of a plain tensor. Each has (first, count, step) for each "
+      "dimension.");
+  module.def(
       "copy_as_root",
       [](const Value& value) {
         Graph graph;
@@ -87,8 +109,9 @@ void bind_plan_inputs(nb::module_& module) {
           "name"_a, "shape"_a = nb::none(), "tie"_a = 0, "dtype"_a = nb::none(),
           "is_plain"_a = false);
   nb::class_<FillRules>(module, "FillRules")
-      .def(nb::init<bool, std::vector<std::string>, std::vector<std::string>>(), "strict"_a,
-           "matching_themselves"_a, "converting_themselves"_a);
+      .def(nb::init<bool, std::vector<std::string>, std::vector<std::string>, Selection, bool>(),
+           "strict"_a, "matching_themselves"_a, "converting_themselves"_a, "selection"_a,
+           "skip_misshapen"_a);
   nb::class_<Assignment>(module, "Assignment")
       .def(
           "__init__",
@@ -104,6 +127,8 @@ void bind_plan(nb::module_& module) {
       .def_ro("names", &WeightMatch::names)
       .def_ro("missing", &WeightMatch::missing)
       .def_ro("unexpected", &WeightMatch::unexpected)
+      .def_ro("skipped", &WeightMatch::skipped)
+      .def_ro("is_skipped", &WeightMatch::is_skipped)
       .def_ro("misshapen", &WeightMatch::misshapen);
   nb::class_<FillPlan::Step>(module, "FillStep")
       .def_ro("target", &FillPlan::Step::target)
@@ -163,9 +188,11 @@ void bind_structure(nb::module_& module) {
   module.def(
       "with_classes_by_name",
       [](const Value& root) {
-        return root.derive(with_classes_by_name(root.document->file.graph));
+        std::optional<Graph> named = with_classes_by_name(root.document->file.graph);
+        return named ? root.derive(std::move(*named)) : root;
       },
-      "root"_a, "The value with names in place of the classes that cloudpickle stored as code.");
+      "root"_a,
+      "The value with names in place of the classes that cloudpickle or dill stored as code.");
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 from tensorkeep import _core
 from tensorkeep._api import digest, load, load_into, load_state_dict, save
 from tensorkeep._checkpoint import Checkpoint
+from tensorkeep._commands import average, convert, diff, show, verify
 from tensorkeep._errors import (
     CorruptError,
     Error,
@@ -30,10 +31,15 @@ __all__ = [
     "TensorFile",
     "UnsavableError",
     "UntrustedError",
+    "average",
+    "convert",
+    "diff",
     "digest",
     "load",
     "load_into",
     "load_state_dict",
     "open",
     "save",
+    "show",
+    "verify",
 ]

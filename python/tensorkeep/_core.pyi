@@ -26,6 +26,12 @@ class TensorInfo:
     def device(self) -> str: ...
 
     @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def is_array(self) -> bool: ...
+
+    @property
     def is_plain(self) -> bool: ...
 
     @property
@@ -169,6 +175,11 @@ class ProgressBar:
 
     def finish(self) -> None: ...
 
+class ReadOptions:
+    """include/tensorkeep/file.hpp documents it."""
+
+    def __init__(self, verify: bool, salvage: bool, big_endian: bool) -> None: ...
+
 class File:
     """include/tensorkeep/file.hpp documents its fields."""
 
@@ -188,15 +199,23 @@ class File:
     def step(self) -> int | None: ...
 
     @property
+    def lost(self) -> list[str]: ...
+
+    @property
     def metadata(self) -> dict[str, str]: ...
 
-def read(address: Address, verify: bool) -> File: ...
+def read(address: Address, options: ReadOptions) -> File: ...
 
-def read_stream(reader: object, verify: bool) -> File: ...
+def read_stream(reader: object, options: ReadOptions) -> File: ...
 
-def write(root: Node, address: Address, metadata: Mapping[str, str], format: str | None) -> None: ...
+class Output:
+    """include/tensorkeep/convert.hpp documents it."""
 
-def write_stream(root: Node, writer: object, metadata: Mapping[str, str], format: str | None) -> None: ...
+    def __init__(self, format: str | None = None, max_shard_size: str | None = None) -> None: ...
+
+def write(root: Node, address: Address, metadata: Mapping[str, str], output: Output) -> None: ...
+
+def write_stream(root: Node, writer: object, metadata: Mapping[str, str], output: Output) -> None: ...
 
 def run_command(arguments: Sequence[bytes], resolve_url: Callable[[bytes], Address]) -> int:
     """Returns its exit status."""
@@ -206,6 +225,9 @@ class NameForm:
 
 class StorageForm:
     def __init__(self, untyped: object, dtype: object | None) -> None: ...
+
+class ArrayForm:
+    def __init__(self, view: object, dtype: str, is_numpy2: bool) -> None: ...
 
 class ObjectForm:
     def __init__(self, *, is_new: bool, callee: object, args: object, kwargs: object | None, items: object, pairs: object, state: object | None, state_setter: object | None) -> None: ...
@@ -271,7 +293,10 @@ class Loader:
     def __init__(self, root: Node) -> None: ...
 
     def buffers(self) -> list[BufferLayout]:
-        """One for each storage."""
+        """One for each storage of tensors."""
+
+    def arrays(self) -> list[Node]:
+        """NumPy's, which the hooks must have read by themselves."""
 
     def map_buffers(self) -> list[MappedBytes | None]:
         """The bytes of each buffer that can be mapped."""
@@ -288,11 +313,54 @@ class Loader:
 
     def build(self, buffers: list, hooks: object) -> object: ...
 
+class Selection:
+    """include/tensorkeep/select.hpp documents it."""
+
+    def __init__(self, include: Sequence[str], exclude: Sequence[str], rename: Mapping[str, str]) -> None: ...
+
+    @property
+    def is_empty(self) -> bool: ...
+
+class Conversion:
+    """include/tensorkeep/convert.hpp documents it."""
+
+    def __init__(self, key: str | None, weights: bool, selection: Selection, dtype: str | None = None, allow_overflow: bool = False) -> None: ...
+
+class ShowOptions:
+    def __init__(self, all: bool, sizes: bool, stats: bool) -> None: ...
+
+def show_json(root: Node, options: ShowOptions) -> str: ...
+
+def show_text(root: Node, options: ShowOptions) -> str: ...
+
+def render_html(root: Node, with_statistics: bool = True) -> str: ...
+
+def render_html_page(root: Node, title: str) -> str: ...
+
+def verify(address: Address) -> tuple[str, str]: ...
+
+def diff(before: Node, after: Node) -> tuple[str, str]: ...
+
+def converted(root: Node, conversion: Conversion) -> Node:
+    """A copy. No tensor data is read."""
+
+def convert(source: Address, destination: Address, conversion: Conversion, output: Output, reading: ReadOptions) -> tuple[str, str]: ...
+
+def average(inputs: Sequence[Address], destination: Address, conversion: Conversion, output: Output, reading: ReadOptions) -> tuple[str, str]: ...
+
+def averaged(labelled_state_dicts: Sequence[tuple[str, Node]], conversion: Conversion) -> Node:
+    """The sums are taken as it is read."""
+
 def find_weights(root: Node, key: str | None) -> Node: ...
 
 def plain_values(root: Node, values: dict[str, Node]) -> Node:
     """
     An OrderedDict of some of the values under `root`, with tensors that need no class.
+    """
+
+def parts_of(tensor: Node, parts: Sequence[Sequence[tuple[int, int, int]]]) -> Node:
+    """
+    An OrderedDict of views of a plain tensor. Each has (first, count, step) for each dimension.
     """
 
 def copy_as_root(node: Node) -> Node: ...
@@ -304,7 +372,7 @@ class ModuleWeight:
     def __init__(self, name: str, shape: Sequence[int] | None = None, tie: int = 0, dtype: str | None = None, is_plain: bool = False) -> None: ...
 
 class FillRules:
-    def __init__(self, strict: bool, matching_themselves: Sequence[str], converting_themselves: Sequence[str]) -> None: ...
+    def __init__(self, strict: bool, matching_themselves: Sequence[str], converting_themselves: Sequence[str], selection: Selection, skip_misshapen: bool) -> None: ...
 
 class Assignment:
     def __init__(self, name: str, saved: Node, dtype: str, tie: int) -> None: ...
@@ -318,6 +386,12 @@ class WeightMatch:
 
     @property
     def unexpected(self) -> list[str]: ...
+
+    @property
+    def skipped(self) -> list[str]: ...
+
+    @property
+    def is_skipped(self) -> list[bool]: ...
 
     @property
     def misshapen(self) -> list[str]: ...
@@ -370,7 +444,7 @@ def fill_holes(root: Node, weights: Node) -> None:
 
 def with_classes_by_name(root: Node) -> Node:
     """
-    The value with names in place of the classes that cloudpickle stored as code.
+    The value with names in place of the classes that cloudpickle or dill stored as code.
     """
 
 class DenseRead:
@@ -402,14 +476,12 @@ def named_tensors(root: Node) -> dict[str, Node]: ...
 
 def printable(text: str) -> str: ...
 
-def render_html(root: Node) -> str: ...
-
-def render_html_page(root: Node, title: str) -> str: ...
-
-def verify(address: Address) -> str:
-    """The JSON of the command."""
-
 def digest(root: Node) -> str: ...
+
+def decode_python2(root: Node, encoding: str, errors: str) -> None:
+    """
+    Decode Python 2's strings in place, as pickle would with these arguments.
+    """
 
 class Goal(enum.Enum):
     MIN = 0

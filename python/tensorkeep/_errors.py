@@ -1,4 +1,7 @@
-"""The exceptions. Failures of the operating system stay OSError."""
+"""The exceptions. Failures of the operating system stay OSError.
+
+Each is also whatever torch raises in its place, so that handlers written for torch keep working.
+"""
 
 from __future__ import annotations
 
@@ -34,19 +37,23 @@ class Error(Exception):
         self._compose()
 
 
-class FormatError(Error):
+class FormatError(Error, RuntimeError, pickle.UnpicklingError):
     """The file is not something that tensorkeep can read, or it is past a stated limit."""
 
     __module__ = "tensorkeep"
 
 
-class CorruptError(Error):
+class EmptyError(FormatError, EOFError):
+    """The file has no bytes, as at the end of a stream of saves."""
+
+
+class CorruptError(Error, RuntimeError, pickle.UnpicklingError):
     """The file is truncated, inconsistent or fails a checksum."""
 
     __module__ = "tensorkeep"
 
 
-class UntrustedError(Error):
+class UntrustedError(Error, pickle.UnpicklingError):
     """The file needs classes or functions that are not trusted. `names` lists all of them."""
 
     __module__ = "tensorkeep"
@@ -56,7 +63,7 @@ class UntrustedError(Error):
         self.names = sorted(names)
 
 
-class MismatchError(Error):
+class MismatchError(Error, RuntimeError):
     """What was saved does not fit the module or class that it was meant for."""
 
     __module__ = "tensorkeep"
@@ -75,7 +82,7 @@ class MismatchError(Error):
         self.misshapen = list(misshapen)
 
 
-class UnsavableError(Error, pickle.PicklingError):
+class UnsavableError(Error, RuntimeError, TypeError, pickle.PicklingError):
     """The value cannot be saved. Nothing was written."""
 
     __module__ = "tensorkeep"

@@ -16,9 +16,37 @@ from tensorkeep._loading import materialize
 from tensorkeep._trust._policy import Policy
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from tensorkeep._torch._devices import MapLocation
+
+
+class TensorInfo(NamedTuple):
+    """What a file says of a tensor. A dtype that torch does not have is given by its name."""
+
+    shape: torch.Size
+    dtype: torch.dtype | str
+    device: str
+    layout: str
+    nbytes: int
+
+
+class TensorSlice:
+    """A tensor in a file. Indexing it reads only what the index covers."""
+
+    def __init__(self, file: TensorFile, path: str) -> None:
+        self._file, self._path = file, path
+        self.shape, self.dtype = file.info(path)[:2]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._file._read_part(self._path, index)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<tensorkeep slice of {self._path!r}, {self.dtype} {list(self.shape)}>"
 
 
 class TensorFile(Mapping[str, "Tensor"]):
@@ -26,19 +54,26 @@ class TensorFile(Mapping[str, "Tensor"]):
 
     Attributes:
         metadata: The text that describes the file, as safetensors' `__metadata__` does.
+        lost: After a salvage, the paths of the tensors that are not whole, and so are left out.
     """
 
     __module__ = "tensorkeep"
 
     def __init__(
-        self, f: _files.File, map_location: MapLocation, verify: bool, options: StorageOptions
+        self,
+        f: _files.File,
+        map_location: MapLocation,
+        verify: bool,
+        options: StorageOptions,
+        salvage: bool,
     ) -> None:
+        self._salvage = salvage
         self._name = _files.name_of(f)
         self._map_location, self._verify, self._options = map_location, verify, options
         way_back = _way_back_to(f)
-        with _files.parsed(f, verify, options) as file:
+        with _files.parsed(f, verify, options, salvage) as file:
             self._nodes: dict[str, _core.Node] | None = _core.named_tensors(file.root)
-            self.metadata, self._version = file.metadata, file.version
+            self.metadata, self.lost, self._version = file.metadata, file.lost, file.version
         # A store's latest step may be another by the time that a copy of this opens it.
         if (
             isinstance(way_back, str)
@@ -55,7 +90,8 @@ class TensorFile(Mapping[str, "Tensor"]):
         if way_back is None:
             raise TypeError(f"{self._name} cannot be opened again, so call tk.open in the worker")
         file = way_back if isinstance(way_back, str) else way_back.copy()
-        return _open_again, (file, self._map_location, self._verify, self._options, self._version)
+        options = self._map_location, self._verify, self._options, self._salvage
+        return _open_again, (self._version, file, *options)
 
     def __getitem__(self, path: str) -> Tensor:
         node = self._open_nodes()[path]
@@ -63,6 +99,34 @@ class TensorFile(Mapping[str, "Tensor"]):
             values = _core.plain_values(node, {path: node})
             tensor: Tensor = materialize(values, Policy(), self._map_location)[path]
         return tensor
+
+    def info(self, path: str) -> TensorInfo:
+        """The shape and dtype of a tensor, for which no data is read."""
+        import torch
+
+        saved = self._open_nodes()[path].tensor
+        assert saved is not None
+        dtype = vars(torch).get(saved.dtype)
+        dtype = dtype if isinstance(dtype, torch.dtype) else saved.dtype
+        return TensorInfo(torch.Size(saved.shape), dtype, saved.device, saved.layout, saved.nbytes)
+
+    def slice(self, path: str) -> TensorSlice:
+        """As in `f.slice("embedding.weight")[10:20]`, which reads those rows alone."""
+        return TensorSlice(self, path)
+
+    def _read_part(self, path: str, index: Any) -> Tensor:
+        from tensorkeep._torch._slices import read_index
+
+        node = self._open_nodes()[path]
+        if not (saved := node.tensor) or not saved.is_plain:
+            return self[path][index]
+
+        def read(parts: list[list[tuple[int, int, int]]]) -> list[Tensor]:
+            views = _core.parts_of(node, parts)
+            return list(materialize(views, Policy(), self._map_location).values())
+
+        with naming_file(self._name):
+            return read_index(saved.shape, index, read)
 
     def __contains__(self, path: object) -> bool:
         return path in self._open_nodes()
@@ -112,10 +176,8 @@ def _way_back_to(f: Any) -> str | _InMemory | None:
     return os.fsdecode(f) if _files.is_url(f) else str(pathlib.Path(os.fsdecode(f)).absolute())
 
 
-def _open_again(
-    f: _files.File, map_location: MapLocation, verify: bool, options: StorageOptions, version: str
-) -> TensorFile:
-    file = TensorFile(f, map_location, verify, options)
+def _open_again(version: str, *arguments: Any) -> TensorFile:
+    file = TensorFile(*arguments)
     if file._version != version:
         raise CorruptError(
             "it has been replaced since it was opened", file=file._name, remedy="Open it again"
@@ -128,7 +190,12 @@ def open(
     map_location: MapLocation = None,
     *,
     verify: bool = True,
+    salvage: bool = False,
     storage_options: StorageOptions = None,
 ) -> TensorFile:
-    """A read-only mapping of every tensor in any file, by dotted path. No class is needed."""
-    return TensorFile(f, map_location, verify, storage_options)
+    """A read-only mapping of every tensor in any file, by dotted path. No class is needed.
+
+    With `salvage`, a truncated or damaged file gives the tensors that are whole, and `lost` names
+    the rest. All of the file is then read and checked first.
+    """
+    return TensorFile(f, map_location, verify, storage_options, salvage)

@@ -19,7 +19,19 @@ from tensorkeep._errors import Error
 from tensorkeep._io._urls import StorageOptions
 from tensorkeep._trust._resolver import package_names
 
-__all__ = ["LoadPlanner", "StorageReader", "StorageWriter", "async_save", "load", "save"]
+__all__ = [
+    "FileSystemReader",
+    "FileSystemWriter",
+    "LoadPlanner",
+    "StorageReader",
+    "StorageWriter",
+    "async_save",
+    "load",
+    "save",
+]
+
+# DCP's names, so that changing the import is enough.
+FileSystemReader, FileSystemWriter = StorageReader, StorageWriter
 
 
 class _Outcome(Future[Any]):

@@ -1,10 +1,46 @@
 #include "api/files.hpp"
+#include "folders/archive.hpp"
 #include "folders/folder.hpp"
+#include "folders/sharded.hpp"
+#include "formats/torch/files.hpp"
 #include "tensorkeep/context.hpp"
+#include "tensorkeep/inspect.hpp"
 #include "tensorkeep/store.hpp"
 #include "value/walk.hpp"
 
 namespace tensorkeep {
+namespace {
+
+File read_as_folder(const Address& address, const ReadOptions& options) {
+  const DirectoryPtr folder = address.as_folder();
+  if (address.step || Store::exists(*folder)) return Store(folder).load(address.step);
+  const std::vector<std::string> names = folder->list();
+  if (names.empty() && address.name.empty()) throw_missing_or_empty(address);
+  if (std::optional<File> file = read_folder(*folder, names, options)) return std::move(*file);
+  // Unzipping a torch file into a new folder leaves one more inside that.
+  const auto only = names.size() == 1 ? folder->status(names.front()) : std::nullopt;
+  if (only && only->kind == Directory::Status::Kind::Folder) {
+    const DirectoryPtr inner = folder->subfolder(names.front());
+    if (is_unzipped(inner->list())) return read_unzipped(*inner, options);
+  }
+  throw PathError("it is a folder, with no model, index of shards or store", folder->location(""),
+                  std::errc::is_a_directory);
+}
+
+File read_any(const Address& address, const ReadOptions& options) {
+  const SourcePtr source = open_file_or_its_index(address);
+  return source ? read_file_in(*address.folder, source, options) : read_as_folder(address, options);
+}
+
+template <class Read>
+File with_salvage(ReadOptions options, const Read& read) {
+  options.verify |= options.salvage;
+  File file = read(options);
+  if (options.salvage) drop_damaged_tensors(file);
+  return file;
+}
+
+}  // namespace
 
 // Trying costs no more than asking, which for a URL would be one more request.
 SourcePtr open_if_file(const Address& address) {
@@ -17,26 +53,44 @@ SourcePtr open_if_file(const Address& address) {
   }
 }
 
+SourcePtr open_file_or_its_index(const Address& address) {
+  try {
+    return open_if_file(address);
+  } catch (const std::filesystem::filesystem_error& error) {
+    const std::string index = address.name + std::string(kIndexSuffix);
+    const bool may_be_sharded = names_checkpoint(address.name) || address.name.ends_with(".bin");
+    if (!is_missing(error) || !may_be_sharded || !address.folder->status(index)) throw;
+    return address.folder->open(index);
+  }
+}
+
 void throw_missing_or_empty(const Address& folder) {
   throw PathError("there is no such folder, or it is empty", folder.label(),
                   std::errc::no_such_file_or_directory);
 }
 
-File open(const Address& address, bool verify) {
+File open(const Address& address, const ReadOptions& options) {
   return in_file(address.label(), [&] {
-    if (const SourcePtr source = open_if_file(address))
-      return read_file_in(*address.folder, source, verify);
-    const DirectoryPtr folder = address.as_folder();
-    if (address.step || Store::exists(*folder)) return Store(folder).load(address.step);
-    const std::vector<std::string> names = folder->list();
-    if (names.empty() && address.name.empty()) throw_missing_or_empty(address);
-    return read_folder(*folder, names, verify);
+    return with_salvage(options, [&](const ReadOptions& used) { return read_any(address, used); });
   });
+}
+
+File open(const Address& address, bool verify) {
+  return open(address, ReadOptions{.verify = verify});
 }
 
 File open(const std::filesystem::path& path, bool verify) { return open(resolve(path), verify); }
 
-File open(const SourcePtr& source, bool verify) { return read_file(source, verify); }
+File open(const SourcePtr& source, const ReadOptions& options) {
+  return with_salvage(options, [&](const ReadOptions& used) {
+    std::optional<File> archive = read_archive(source, used);
+    return archive ? std::move(*archive) : read_file(source, used);
+  });
+}
+
+File open(const SourcePtr& source, bool verify) {
+  return open(source, ReadOptions{.verify = verify});
+}
 
 void require_file_address(const Address& address) {
   if (address.step) {

@@ -5,7 +5,9 @@
 #include <fmt/format.h>
 
 #include "api/files.hpp"
+#include "folders/archive.hpp"
 #include "folders/dcp.hpp"
+#include "folders/folder.hpp"
 #include "folders/sharded.hpp"
 #include "formats/lookalikes.hpp"
 #include "store/folder.hpp"
@@ -49,9 +51,9 @@ void check_all_parts(const Read& read, Verdict& verdict) {
 /// Each save in the file, or the shards if it is an index.
 void check_file(const Directory& folder, const SourcePtr& source, Verdict& verdict) {
   if (starts_as_json(head_of(*source))) {
-    return check_all_parts([&] { return read_sharded(*source, folder, true); }, verdict);
+    return check_all_parts([&] { return read_sharded(*source, folder, {}); }, verdict);
   }
-  File file = read_file(source);
+  File file = open(source);
   check_data(file, verdict);
   for (std::uint64_t offset = file.size; offset < source->size(); offset += file.size) {
     const std::string place = fmt::format("from byte {} on: ", offset);
@@ -93,13 +95,10 @@ Verdict attempt(std::string location, const Check& check) {
 enum class Promise : std::uint8_t { Nothing, MaybeCheckpoint, Checkpoint };
 
 Promise promise_of(const std::string& name, const Names& sorted_names) {
-  constexpr auto kCertain =
-      std::to_array<std::string_view>({".ckpt", ".pt", ".pt2", ".pth", ".pth.tar", ".safetensors"});
   constexpr auto kTrainerFiles =
       std::to_array<std::string_view>({"adapter_model", "diffusion_pytorch_model", "optimizer",
                                        "pytorch_model", "scheduler", "training_args"});
-  if (std::ranges::any_of(kCertain, [&](auto suffix) { return name.ends_with(suffix); }))
-    return Promise::Checkpoint;
+  if (names_checkpoint(name) || name.ends_with(".nemo")) return Promise::Checkpoint;
   if (name.ends_with(".pkl") || name.ends_with(".pickle")) return Promise::MaybeCheckpoint;
   // OpenVINO's weights are a .bin beside an .xml.
   if (!name.ends_with(".bin") ||
@@ -120,8 +119,8 @@ bool names_index(const std::string& name) {
 /// Verifies the files of one folder.
 class FolderCheck {
  public:
-  FolderCheck(const Directory& folder, std::vector<Verdict>& verdicts)
-      : folder_(folder), verdicts_(verdicts), names_(folder.list()) {}
+  FolderCheck(const Directory& folder, Names names, std::vector<Verdict>& verdicts)
+      : folder_(folder), verdicts_(verdicts), names_(std::move(names)) {}
 
   /// Returns the names of its subfolders.
   Names run() {
@@ -180,7 +179,8 @@ class FolderCheck {
       try {
         if (is_checkpoint) check_file(folder_, source, verdict);
       } catch (const FormatError& error) {
-        if (promise == Promise::Checkpoint && !starts_as_save(head))
+        if (promise == Promise::Checkpoint && !starts_as_save(head) && !starts_as_tar(head) &&
+            !other_format(head))
           throw CorruptError(error.description());
         throw;
       } catch (const CorruptError& error) {
@@ -217,13 +217,20 @@ class FolderCheck {
 void verify_folder(const DirectoryPtr& folder, std::set<std::string>& visited,
                    std::vector<Verdict>& verdicts) {
   if (!visited.insert(folder->identity()).second) return;
+  Names names = folder->list();
+  if (is_unzipped(names)) {
+    verdicts.push_back(attempt(folder->location(""), [&](Verdict& verdict) {
+      check_data(open(Address{folder}), verdict);
+    }));
+    return;
+  }
   const bool is_store = Store::exists(*folder);
   if (is_store) {
     verdicts.push_back(attempt(folder->location(""), [&](Verdict& verdict) {
       check_store(folder, std::nullopt, verdict);
     }));
   }
-  for (const std::string& name : FolderCheck(*folder, verdicts).run()) {
+  for (const std::string& name : FolderCheck(*folder, std::move(names), verdicts).run()) {
     if (is_store && store::Folder::is_own_subfolder(name)) continue;
     if (store::Folder::holds_steps(*folder, name)) {
       verdicts.push_back(
@@ -240,7 +247,7 @@ std::vector<Verdict> verify_unlabelled(const Address& address) {
     return {judge(address.label(),
                   [&](Verdict& verdict) { check_store(address.folder, address.step, verdict); })};
   }
-  if (const SourcePtr source = open_if_file(address)) {
+  if (const SourcePtr source = open_file_or_its_index(address)) {
     return {judge(address.label(),
                   [&](Verdict& verdict) { check_file(*address.folder, source, verdict); })};
   }

@@ -19,8 +19,10 @@ std::string advice_for(const Remedy& remedy) {
     case TakeWeights: return "Take its weights with find_weights() first";
     case AllowOverflow: return "Choose a wider dtype, or set allow_overflow";
     case SkipChecksums:
-      return "Restore the file from a copy, or open it without verifying to take the values as "
-             "they are";
+      return "Restore the file from a copy, salvage it, or open it without verifying to take the "
+             "values as they are";
+    case Salvage:
+      return "Copy or download it again, or salvage it to recover the tensors that are whole";
     case ReadTensors: return "named_tensors() lists all that it holds";
     case ReadEachSave: return "Open each through a Source that starts where the last one ended";
     default: return remedy.detail;

@@ -1,6 +1,10 @@
 #include "tensorkeep/text.hpp"
 
 #include <array>
+#include <cctype>
+#include <map>
+#include <sstream>
+#include <stdexcept>
 
 #include <fmt/format.h>
 
@@ -24,6 +28,25 @@ std::string human_bytes(std::uint64_t bytes) {
   std::size_t unit = 0;
   for (; amount >= 999.95; ++unit) amount /= 1000;
   return fmt::format("{:.1f} {}", amount, kUnits[unit]);
+}
+
+std::uint64_t parse_size(std::string_view text) {
+  static const std::map<std::string, double> kUnits{
+      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
+      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  const std::size_t end = std::min(text.find_first_not_of("0123456789."), text.size());
+  std::istringstream digits{std::string(text.substr(0, end))};
+  digits.imbue(std::locale::classic());
+  double number = 0;
+  digits >> number;
+  std::string unit;
+  for (const unsigned char letter : text.substr(end)) {
+    if (letter != ' ') unit += static_cast<char>(std::tolower(letter));
+  }
+  const double bytes = kUnits.contains(unit) && digits.eof() ? number * kUnits.at(unit) : 0;
+  if (bytes < 1 || bytes >= 1e18)
+    throw std::invalid_argument(in_quotes(text) + " must be a size, such as 5GB");
+  return static_cast<std::uint64_t>(bytes);
 }
 
 std::string count_of(std::uint64_t count, std::string_view noun) {

@@ -134,7 +134,7 @@ Node* parse_value(File& whole, Node& saved, bool verify) {
                        bytes.compare(bytes.size() - zip::kEndBytes, zip::kEndSignature.size(),
                                      zip::kEndSignature) == 0);
   if (!is_zip) return &saved;
-  File value = read_whole_file(storage_source(own(std::move(bytes))), verify);
+  File value = read_whole_file(storage_source(own(std::move(bytes))), {.verify = verify});
   std::ranges::move(value.unused, std::back_inserter(whole.unused));
   return Copier(whole.graph).copy(value.root());
 }

@@ -40,8 +40,8 @@ void check_saved_value(const std::string& bytes) {
   if (!bytes.starts_with(zip::kLocalSignature)) return;
   const SourcePtr source = storage_source(borrow(std::as_bytes(std::span(bytes))));
   // Pickling it again meets every limit that a load has.
-  const File file = as_unsavable([&] { return read_file(source, false); });
-  write_torch_pickle(file.root(), storages_of(file.root()));
+  const File file = as_unsavable([&] { return read_file(source, {.verify = false}); });
+  write_torch_pickle(file.root(), without_arrays(storages_of(file.root())));
 }
 
 /// Names the shard in the errors of one of its storages.
@@ -73,7 +73,7 @@ struct Holder {
 };
 
 Holder open_ours(const SourcePtr& shard, bool verify) {
-  Holder holder{read_whole_file(shard, verify)};
+  Holder holder{read_whole_file(shard, {.verify = verify})};
   const auto* dict = holder.file.root().as<Dict>();
   if (!dict) throw CorruptError("it is not a shard");
   for (const auto& [key, value] : dict->pairs) {
@@ -95,7 +95,7 @@ Holder open_stock(const SourcePtr& shard, const ChunkOf& wanted, bool verify) {
       throw FormatError(
           "it is damaged, or was written with a serialization_format other than torch's");
     }
-    return {read_whole_file(source, verify)};
+    return {read_whole_file(source, {.verify = verify})};
   }
   File file{.has_checksums = true};
   file.graph.set_root(file.graph.add(bytes_tensor(bytes)));

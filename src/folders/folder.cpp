@@ -1,10 +1,13 @@
 #include "folders/folder.hpp"
 
 #include <algorithm>
+#include <array>
 
+#include "folders/archive.hpp"
 #include "folders/dcp.hpp"
 #include "folders/sharded.hpp"
 #include "formats/lookalikes.hpp"
+#include "formats/torch/files.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -20,22 +23,38 @@ SourcePtr open_mlflow_file(const Directory& folder, const std::vector<std::strin
   return nullptr;
 }
 
-}  // namespace
-
-File read_file_in(const Directory& folder, const SourcePtr& source, bool verify) {
-  return starts_as_json(head_of(*source)) ? read_sharded(*source, folder, verify)
-                                          : read_whole_file(source, verify);
+File read_file_or_index(const Directory& folder, const SourcePtr& source,
+                        const ReadOptions& options) {
+  return starts_as_json(head_of(*source)) ? read_sharded(*source, folder, options)
+                                          : read_whole_file(source, options);
 }
 
-File read_folder(const Directory& folder, const std::vector<std::string>& names, bool verify) {
-  if (std::ranges::any_of(names, dcp::is_own_file)) return dcp::read_merged(folder, verify);
+}  // namespace
+
+File read_file_in(const Directory& folder, const SourcePtr& source, const ReadOptions& options) {
+  if (std::optional<File> archive = read_archive(source, options)) return std::move(*archive);
+  return read_file_or_index(folder, source, options);
+}
+
+std::optional<File> read_folder(const Directory& folder, const std::vector<std::string>& names,
+                                const ReadOptions& options) {
+  if (std::ranges::any_of(names, dcp::is_own_file)) return dcp::read_merged(folder, options.verify);
   const std::optional<std::string> name = find_model_file(names);
-  const SourcePtr source = name ? folder.open(*name) : open_mlflow_file(folder, names);
-  if (!source) {
-    throw PathError("it is a folder, with no model, index of shards or store", folder.location(""),
-                    std::errc::is_a_directory);
-  }
-  return read_file_in(folder, source, verify);
+  if (const SourcePtr source = name ? folder.open(*name) : open_mlflow_file(folder, names))
+    return read_file_or_index(folder, source, options);
+  if (is_unzipped(names)) return read_unzipped(folder, options);
+  return std::nullopt;
+}
+
+bool names_checkpoint(std::string_view name) {
+  constexpr auto kSuffixes =
+      std::to_array<std::string_view>({".ckpt", ".pt", ".pt2", ".pth", ".pth.tar", ".safetensors"});
+  return std::ranges::any_of(kSuffixes, [&](auto suffix) { return name.ends_with(suffix); });
+}
+
+bool is_unzipped(const std::vector<std::string>& names) {
+  return std::ranges::count(names, "data.pkl") > 0 &&
+         (std::ranges::count(names, "version") > 0 || std::ranges::count(names, ".data") > 0);
 }
 
 }  // namespace tensorkeep

@@ -53,6 +53,19 @@ Index parse_index(const Source& source) {
   return result;
 }
 
+/// None if a salvage finds it missing or past saving.
+std::optional<File> read_shard(const Directory& folder, const std::string& name,
+                               const ReadOptions& options) {
+  try {
+    return read_whole_file(folder.open(name), options);
+  } catch (const Error&) {
+    if (!options.salvage) throw;
+  } catch (const std::filesystem::filesystem_error& error) {
+    if (!options.salvage || !is_missing(error)) throw;
+  }
+  return std::nullopt;
+}
+
 // Moves a shard's entries to `merged`, which belongs to `whole`.
 void merge_shard(File shard, const std::vector<std::string>& promised, File& whole, Dict& merged,
                  std::set<std::string_view>& seen) {
@@ -92,22 +105,26 @@ bool has_text_keys(const Dict* dict) {
                      dict->pairs, [](const auto& pair) { return pair.first->template is<Text>(); });
 }
 
-File read_sharded(const Source& index, const Directory& folder, bool verify) {
+File read_sharded(const Source& index, const Directory& folder, const ReadOptions& options) {
   const Index parsed = parse_index(index);
   if (parsed.keys_by_shard.empty()) throw CorruptError("it is an index that lists no weights");
   File whole{.has_checksums = true, .shards = parsed.keys_by_shard.size()};
   Dict merged;
   std::set<std::string_view> seen;
   for (const auto& shard : parsed.keys_by_shard) {
+    std::optional<File> file;
     with_context([&] { return "shard " + in_quotes(shard.first); },
                  [&] {
-                   merge_shard(read_whole_file(folder.open(shard.first), verify), shard.second,
-                               whole, merged, seen);
+                   file = read_shard(folder, shard.first, options);
+                   if (file) merge_shard(std::move(*file), shard.second, whole, merged, seen);
                  });
+    if (!file) whole.lost.insert(whole.lost.end(), shard.second.begin(), shard.second.end());
   }
   std::unordered_map<std::string_view, std::size_t> ranks;
   for (const std::string& key : parsed.order) {
-    if (!seen.contains(key))
+    // A safetensors shard lists tied tensors under one of their keys.
+    if (options.salvage && !seen.contains(key)) whole.lost.push_back(key);
+    if (!options.salvage && !seen.contains(key))
       throw CorruptError(
           fmt::format("it was saved with {}, which none of its shards has", in_quotes(key)));
     ranks.try_emplace(key, ranks.size());
@@ -149,8 +166,10 @@ std::optional<std::string> find_missing_shard(const std::vector<std::string>& fi
 }
 
 std::optional<std::string> find_model_file(const std::vector<std::string>& files) {
-  // In the order in which transformers looks.
-  for (const std::string_view name : {"model.safetensors", "pytorch_model.bin"}) {
+  // In the order in which transformers looks, and then as PEFT and diffusers do.
+  for (const std::string_view name :
+       {"model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin",
+        "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"}) {
     for (const std::string_view suffix : {std::string_view(), kIndexSuffix}) {
       std::string file = fmt::format("{}{}", name, suffix);
       if (std::ranges::count(files, file) > 0) return file;

@@ -20,7 +20,7 @@ void check_index_size(std::uint64_t size);
 bool has_text_keys(const Dict* dict);
 
 /// The state dict of all the shards that an index lists, which must be inside `folder`.
-File read_sharded(const Source& index, const Directory& folder, bool verify);
+File read_sharded(const Source& index, const Directory& folder, const ReadOptions& options);
 
 /// The names of the files that an index lists.
 std::vector<std::string> shards_in_index(const Source& index);

@@ -11,4 +11,7 @@ bool starts_as_json(std::string_view head);
 /// checkpoint's name.
 void refuse_lookalike(std::string_view head);
 
+/// What the file is, if it is of a known format that we do not read, and else null.
+const char* other_format(std::string_view head);
+
 }  // namespace tensorkeep

@@ -6,10 +6,12 @@
 #include <fmt/format.h>
 
 #include "formats/lookalikes.hpp"
+#include "formats/numpy/numpy.hpp"
 #include "formats/safetensors/header.hpp"
 #include "formats/safetensors/safetensors.hpp"
 #include "formats/torch/files.hpp"
 #include "formats/zip/end.hpp"
+#include "formats/zipped.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/views.hpp"
 
@@ -21,7 +23,7 @@ struct Registration {
   bool (*has_signature)(std::string_view head);
   /// Whether the head rules out that it is anything but a checkpoint. Null if no head can.
   bool (*is_checkpoint)(std::string_view head);
-  File (*read)(const SourcePtr& source, bool verify);
+  File (*read)(const SourcePtr& source, const ReadOptions& options);
   /// Null if it is only read.
   void (*write)(Node& root, const Metadata& metadata, const SinkOpener& open) = nullptr;
   /// Of the names that are written in this format unless another is asked for.
@@ -33,8 +35,9 @@ struct Registration {
 constexpr auto kFormats = std::to_array<Registration>({
     {Format::Safetensors, safetensors::is_start, safetensors::is_start, read_safetensors,
      write_safetensors, ".safetensors"},
-    {Format::TorchZip, starts_as_zip, starts_as_torch_zip, read_torch_zip, write_torch_zip},
-    {Format::TorchLegacy, has_legacy_magic, has_legacy_magic, read_pickle_stream},
+    {Format::TorchZip, starts_as_zip, starts_as_torch_zip, read_zipped, write_torch_zip},
+    {Format::TorchLegacy, has_legacy_magic, has_legacy_magic, read_pickle_stream, write_legacy},
+    {Format::Numpy, starts_as_npy, nullptr, read_npy},
     {Format::Pickle, declares_pickle_protocol, nullptr, read_pickle_stream},
 });
 
@@ -47,7 +50,7 @@ const Registration* recognise(std::string_view head) {
 // A pickle of protocol 0 or 1 has no signature, so the only test is to parse it.
 File read_unsigned_pickle(const SourcePtr& source, std::string_view head) {
   try {
-    return read_pickle_stream(source, false);
+    return read_pickle_stream(source, {});
   } catch (const Error&) {
     throw FormatError(
         fmt::format("it is not a checkpoint: it is not a torch file, safetensors or a pickle, and "
@@ -60,8 +63,8 @@ File read_unsigned_pickle(const SourcePtr& source, std::string_view head) {
 
 std::string_view name_of(Format format) {
   constexpr std::array kNames{
-      "torch zip",  "torch legacy",           "TorchScript",     "pickle", "safetensors",
-      "store step", "distributed checkpoint", "exported program"};
+      "torch zip",  "torch legacy",           "TorchScript",      "pickle", "safetensors",
+      "store step", "distributed checkpoint", "exported program", "NumPy",  "archive"};
   return kNames[static_cast<std::size_t>(format)];
 }
 
@@ -83,18 +86,18 @@ bool starts_as_checkpoint(std::string_view head) {
   return format && format->is_checkpoint && format->is_checkpoint(head);
 }
 
-File read_file(const SourcePtr& source, bool verify) {
+File read_file(const SourcePtr& source, const ReadOptions& options) {
   const std::string head = head_of(*source);
   const Registration* format = recognise(head);
   if (!format) refuse_lookalike(head);
-  File file = format ? format->read(source, verify) : read_unsigned_pickle(source, head);
+  File file = format ? format->read(source, options) : read_unsigned_pickle(source, head);
   file.version = source->version();
   return file;
 }
 
-File read_whole_file(const SourcePtr& source, bool verify) {
-  File file = read_file(source, verify);
-  if (file.size == source->size()) return file;
+File read_whole_file(const SourcePtr& source, const ReadOptions& options) {
+  File file = read_file(source, options);
+  if (file.size >= source->size() || options.salvage) return file;
   const SourcePtr rest = skip_bytes(source, file.size);
   if (starts_as_save(head_of(*rest)) || zip::ends_as_zip(*rest)) {
     throw FormatError("it holds several saves, one after another", Remedy::Action::ReadEachSave);
@@ -109,6 +112,22 @@ void write_file(Node& root, Format format, const SinkOpener& open, const Metadat
     throw std::invalid_argument(fmt::format("a {} cannot be written", name_of(format)));
   }
   found->write(root, metadata, open);
+}
+
+Tensor tensor_of_unknown_dtype(Graph& graph, std::string_view dtype, Shape shape,
+                               StoragePtr bytes) {
+  constexpr std::size_t kLongestName = 64;
+  Tensor tensor{.layout = Layout::Unknown,
+                .dtype = DType::UInt8,
+                .shape = std::move(shape),
+                .parts = {{"dtype", graph.text(dtype.substr(0, kLongestName))}}};
+  if (!bytes) return tensor;
+  tensor.parts.emplace_back("bytes",
+                            graph.add(Tensor{.dtype = DType::UInt8,
+                                             .shape = {static_cast<std::int64_t>(bytes->size())},
+                                             .strides = {1},
+                                             .storage = std::move(bytes)}));
+  return tensor;
 }
 
 NamedStorage stray_bytes(std::uint64_t count, std::string_view where) {

@@ -127,7 +127,7 @@ class Respeller {
     budget_.spend(long_length(*array.data) / kArrayDiscount, "comparing its NumPy arrays");
     if (const std::optional<DType> dtype = tensor_dtype(array)) {
       Tensor tensor = view_as_tensor(array, *dtype);
-      tensor.type = ndarray_;
+      tensor.array = ArrayKind::Numpy2;
       return node.set(std::move(tensor));
     }
     const bool is_fortran =
@@ -187,7 +187,6 @@ class Respeller {
 
   Graph& graph_;
   Budget budget_;
-  Node* ndarray_ = graph_.add(Name{"numpy", "ndarray"});
   NodeSet respelled_;
   ScratchMap<const Node*, Node*> immutable_;
 };

@@ -17,7 +17,6 @@
 #include "tensorkeep/text.hpp"
 #include "value/expansion.hpp"
 #include "value/numbers.hpp"
-#include "value/numpy.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep {
@@ -142,8 +141,7 @@ void measure(const std::vector<Comparison>& pairs, std::vector<Difference>& diff
 std::string describe_for_diff(const Node& node) {
   const auto* tensor = node.as<Tensor>();
   if (!tensor) return describe(node);
-  if (tensor->type && is_numpy(tensor->type->as<Name>(), "ndarray"))
-    return dtype_and_shape(*tensor) + " ndarray";
+  if (tensor->is_array()) return dtype_and_shape(*tensor) + " ndarray";
   if (tensor->layout != Layout::Strided)
     return fmt::format("{} {}", dtype_and_shape(*tensor), name_of(tensor->layout));
   return dtype_and_shape(*tensor) + (tensor->storage ? "" : " meta");

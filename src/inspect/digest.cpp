@@ -138,7 +138,7 @@ class Digester {
   }
 
   Record record(const Tensor& value) {
-    Record result("tensor");
+    Record result(value.is_array() ? "array" : "tensor");
     result.text(name_of(value.layout)).text(info(value.dtype).name).number(value.shape.size());
     for (const std::int64_t size : value.shape) result.number(size);
     result.number(value.requires_grad ? 1 : 0).number(value.is_parameter ? 1 : 0);

@@ -7,16 +7,20 @@
 
 #include "io/parallel.hpp"
 #include "io/source.hpp"
+#include "io/source_storage.hpp"
 #include "tensorkeep/error.hpp"
 
 namespace tensorkeep {
 namespace {
 
+constexpr int kRawDeflate = -MAX_WBITS;
+constexpr int kGzip = MAX_WBITS + 16;
+
 /// One pass over a deflate stream.
 class Inflater {
  public:
-  explicit Inflater(const Storage& deflated) : deflated_(deflated) {
-    if (inflateInit2(&stream_, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
+  Inflater(const Storage& deflated, int framing) : deflated_(deflated) {
+    if (inflateInit2(&stream_, framing) != Z_OK) throw std::bad_alloc();
   }
   Inflater(const Inflater&) = delete;
   Inflater& operator=(const Inflater&) = delete;
@@ -24,21 +28,36 @@ class Inflater {
 
   std::uint64_t position() const { return produced_; }
 
-  /// Fills `out`, which is at most a chunk.
-  void next(std::span<std::byte> out) {
+  /// Fills `out`, which is at most a chunk, or as much as there is left. Returns how much that is.
+  std::size_t next_some(std::span<std::byte> out) {
     stream_.next_out = reinterpret_cast<Bytef*>(out.data());
     stream_.avail_out = static_cast<uInt>(out.size());
-    while (stream_.avail_out > 0) {
+    while (stream_.avail_out > 0 && !has_ended_) {
       if (stream_.avail_in == 0) refill();
       const int status = ::inflate(&stream_, Z_NO_FLUSH);
-      if (status != Z_OK && (status != Z_STREAM_END || stream_.avail_out > 0)) {
-        throw CorruptError("a compressed record is damaged and cannot be inflated");
-      }
+      has_ended_ = status == Z_STREAM_END;
+      if (status != Z_OK && !has_ended_) refuse();
     }
-    produced_ += out.size();
+    produced_ += out.size() - stream_.avail_out;
+    return out.size() - stream_.avail_out;
+  }
+
+  void next(std::span<std::byte> out) {
+    if (next_some(out) < out.size()) refuse();
+  }
+
+  /// Goes on with the next member of a gzip file, if one follows.
+  bool start_next_member() {
+    if (stream_.avail_in == 0) refill();
+    has_ended_ = stream_.avail_in == 0 || *stream_.next_in == 0 || inflateReset(&stream_) != Z_OK;
+    return !has_ended_;
   }
 
  private:
+  [[noreturn]] static void refuse() {
+    throw CorruptError("a compressed record is damaged and cannot be inflated");
+  }
+
   void refill() {
     input_.resize(std::min<std::uint64_t>(kChunkBytes / 4, deflated_.size() - consumed_));
     deflated_.read(consumed_, input_);
@@ -52,6 +71,7 @@ class Inflater {
   std::vector<std::byte> input_;
   std::uint64_t consumed_ = 0;
   std::uint64_t produced_ = 0;
+  bool has_ended_ = false;
 };
 
 class InflatingSource final : public Source {
@@ -68,7 +88,7 @@ class InflatingSource final : public Source {
     // Taken out while in use, so that a failure discards it.
     std::unique_ptr<Inflater> inflater = std::move(paused_);
     if (!inflater || inflater->position() > offset) {
-      inflater = std::make_unique<Inflater>(*deflated_);
+      inflater = std::make_unique<Inflater>(*deflated_, kRawDeflate);
     }
     Buffer skipped;
     while (const std::uint64_t gap = offset - inflater->position()) {
@@ -90,6 +110,27 @@ class InflatingSource final : public Source {
 
 SourcePtr inflate(StoragePtr deflated, std::uint64_t size) {
   return std::make_shared<InflatingSource>(std::move(deflated), size);
+}
+
+SourcePtr gunzip(const SourcePtr& gzipped) {
+  const StoragePtr bytes = range_of(gzipped, 0, gzipped->size(), "its data");
+  Inflater inflater(*bytes, kGzip);
+  return spool([&](std::span<std::byte> out) {
+    std::size_t count = inflater.next_some(out);
+    while (count == 0 && inflater.start_next_member()) count = inflater.next_some(out);
+    return count;
+  });
+}
+
+std::string gunzip_head(const SourcePtr& gzipped, std::size_t count) {
+  const StoragePtr bytes = range_of(gzipped, 0, gzipped->size(), "its data");
+  std::string head(count, '\0');
+  try {
+    head.resize(Inflater(*bytes, kGzip).next_some(std::as_writable_bytes(std::span(head))));
+  } catch (const CorruptError&) {
+    head.clear();
+  }
+  return head;
 }
 
 }  // namespace tensorkeep

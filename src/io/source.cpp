@@ -112,6 +112,14 @@ std::string read_verified(const StoragePtr& storage) {
   return bytes;
 }
 
+void require_data(const Source& source, std::uint64_t offset, std::uint64_t count) {
+  try {
+    source.require(offset, count);
+  } catch (const CorruptError& error) {
+    throw CorruptError(error.cause(), Remedy::Action::Salvage);
+  }
+}
+
 SourcePtr skip_bytes(SourcePtr source, std::uint64_t offset) {
   return offset == 0 ? source : std::make_shared<Remainder>(std::move(source), offset);
 }

@@ -62,7 +62,7 @@ void SourceStorage::verify_block(Block& block, std::uint64_t begin, std::uint64_
     if (piece.offset == covered) covered += piece.size;
   }
   // Many views may each read a little of one huge block. Its rest is read for the first alone.
-  if (covered == end || !block.has_passed) {
+  if (!block.has_failed && (covered == end || !block.has_passed)) {
     std::uint32_t crc = 0;
     covered = begin;
     for (const Piece& piece : block.pieces) {
@@ -70,12 +70,12 @@ void SourceStorage::verify_block(Block& block, std::uint64_t begin, std::uint64_
       crc = crc32_join(extend_crc(crc, covered, piece.offset), piece.crc, piece.size);
       covered = piece.offset + piece.size;
     }
-    if (extend_crc(crc, covered, end) != block.expected) {
-      block.has_passed = false;
-      throw CorruptError(fmt::format("{} is damaged: its bytes {} to {} fail their checksum",
-                                     printable(label_), begin, end),
-                         Remedy::Action::SkipChecksums);
-    }
+    block.has_failed = extend_crc(crc, covered, end) != block.expected;
+  }
+  if (block.has_failed) {
+    throw CorruptError(fmt::format("{} is damaged: its bytes {} to {} fail their checksum",
+                                   printable(label_), begin, end),
+                       Remedy::Action::SkipChecksums);
   }
   block = {.expected = block.expected, .has_passed = true};
 }
@@ -91,6 +91,11 @@ std::uint32_t SourceStorage::extend_crc(std::uint32_t crc, std::uint64_t begin,
     InterruptScope::poll();
   }
   return crc;
+}
+
+StoragePtr range_of(SourcePtr source, std::uint64_t offset, std::uint64_t size, std::string label) {
+  return std::make_shared<SourceStorage>(
+      std::move(source), [offset] { return offset; }, size, std::move(label));
 }
 
 }  // namespace tensorkeep

@@ -43,6 +43,7 @@ class SourceStorage final : public Storage {
     std::uint32_t expected;
     bool was_read = false;    ///< Since it last passed.
     bool has_passed = false;  ///< At any time.
+    bool has_failed = false;
     std::vector<Piece> pieces{};
   };
 
@@ -57,5 +58,8 @@ class SourceStorage final : public Storage {
   mutable std::mutex mutex_;
   mutable std::vector<Block> blocks_;
 };
+
+/// A range of a source that has no checksums. Reading past the source's end throws CorruptError.
+StoragePtr range_of(SourcePtr source, std::uint64_t offset, std::uint64_t size, std::string label);
 
 }  // namespace tensorkeep

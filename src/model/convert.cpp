@@ -2,18 +2,18 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include <fmt/format.h>
 
 #include "model/checkpoint.hpp"
 #include "model/places.hpp"
 #include "model/quantization.hpp"
-#include "model/weights.hpp"
+#include "model/selector.hpp"
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/compact.hpp"
 #include "value/numbers.hpp"
+#include "value/numpy.hpp"
 #include "value/overflow.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
@@ -21,46 +21,16 @@
 namespace tensorkeep {
 namespace {
 
-void strip_prefix(Graph& graph, const std::string& prefix) {
-  auto* dict = graph.root()->as<Dict>();
-  if (!dict)
-    throw FormatError("it has no keys to strip a prefix from", Remedy::Action::TakeWeights);
-  std::set<std::string> keys;
-  bool is_used = false;
-  for (auto& [key, value] : dict->pairs) {
-    if (!key->is<Text>()) continue;
-    if (key->as<Text>()->utf8.starts_with(prefix)) {
-      key = graph.text(key->as<Text>()->utf8.substr(prefix.size()));
-      is_used = true;
-    }
-    if (!keys.insert(key->as<Text>()->utf8).second) {
-      throw FormatError(fmt::format("without the prefix, two of its keys would be {}",
-                                    in_quotes(key->as<Text>()->utf8)));
-    }
-  }
-  if (!is_used) {
-    throw FormatError(fmt::format("none of its top-level keys starts with {}", in_quotes(prefix)),
-                      Remedy::Action::TakeWeights);
-  }
-
-  // The versions of the submodules, by path. A path has no dot at its end.
-  Node* versions = dict->attributes ? dict->attributes->as<Dict>()->find("_metadata") : nullptr;
-  if (!versions || !versions->is<Dict>()) return;
-  for (auto& [key, value] : versions->as<Dict>()->pairs) {
-    const std::string path = key->is<Text>() ? key->as<Text>()->utf8 : "";
-    if ((path + ".").starts_with(prefix))
-      key = graph.text(path.substr(std::min(prefix.size(), path.size())));
-  }
-}
-
 // Floats that are not weights, and that rounding would break.
 NodeSet exact_tensors(Node& root) {
   const Items all = reachable({&root});
   Items roots = step_counters(all);
+  // Beside tensors, NumPy's arrays are metrics and settings.
+  const bool has_tensors = !without_arrays(storages_of(root)).empty();
   for (Node* node : all) {
     const auto* tensor = node->as<Tensor>();
-    if (tensor && (tensor->layout == Layout::Wrapper || tensor->layout == Layout::RawStorage ||
-                   tensor->part("scheme")))
+    if (tensor && ((tensor->is_array() && has_tensors) || tensor->layout == Layout::Wrapper ||
+                   tensor->layout == Layout::RawStorage || tensor->part("scheme")))
       roots.push_back(node);
   }
   NodeSet exact;
@@ -93,6 +63,7 @@ void cast_floats(Node& root, const std::vector<NamedNode>& kept, DType dtype, bo
       tensor->storage = converted;
     }
     tensor->dtype = dtype;
+    if (!code_of_dtype(dtype)) tensor->array = ArrayKind::None;
   }
 }
 
@@ -113,25 +84,20 @@ std::vector<NamedNode> floats_to_keep(Node& root, const std::string& key, DType 
 ConversionReport convert(Graph& graph, const Conversion& conversion) {
   // Before a key leaves the scales behind.
   const bool has_codes = conversion.dtype && is_quantized(places_of(*graph.root()));
-  if (conversion.weights) {
+  Node* part = follow_path(*graph.root(), conversion.key.value_or(""));
+  if (conversion.weights || !part) {
     graph = find_weights(*graph.root(), conversion.key);
-  } else if (conversion.key) {
-    Node* part = follow_path(*graph.root(), *conversion.key);
-    if (!part) throw FormatError("it has nothing under the key " + in_quotes(*conversion.key));
+  } else {
     graph.set_root(part);
   }
-  if (!conversion.strip_prefix.empty()) strip_prefix(graph, conversion.strip_prefix);
-  if (!conversion.dtype) return {};
-  if (has_arrays_for_weights(*graph.root())) {
-    throw FormatError("its weights are NumPy arrays, and only tensors are cast",
-                      Remedy::Action::TakeWeights);
-  }
+  ConversionReport report{.skipped = select(graph, conversion.selection)};
+  if (!conversion.strip_prefix.empty()) select(graph, {.rename = {{conversion.strip_prefix, ""}}});
+  if (!conversion.dtype) return report;
 
   const std::vector<NamedNode> kept =
       has_codes ? floats_to_keep(*graph.root(), conversion.key.value_or(""), *conversion.dtype)
                 : std::vector<NamedNode>();
   cast_floats(*graph.root(), kept, *conversion.dtype, conversion.allow_overflow);
-  ConversionReport report;
   for (const NamedNode& place : kept) report.kept_exact.push_back(place.path);
   return report;
 }

@@ -80,7 +80,8 @@ std::string describe_object(const Node& node, const Object& object) {
 }
 
 std::string describe_tensor(const Tensor& tensor) {
-  std::string text = fmt::format("{}  {}  {}", dtype_and_shape(tensor), printable(tensor.device),
+  std::string text = fmt::format("{}  {}  {}", dtype_and_shape(tensor),
+                                 tensor.is_array() ? "NumPy" : printable(tensor.device),
                                  human_bytes(tensor.nbytes()));
   if (tensor.layout != Layout::Strided) text += fmt::format("  {}", name_of(tensor.layout));
   if (tensor.type) text += "  " + printable(tensor.type->as<Name>()->dotted());
@@ -102,7 +103,7 @@ bool LeafCache::is_leaf(const Node& node) {
 }
 
 std::string dtype_and_shape(const Tensor& tensor) {
-  return fmt::format("{} {}", info(tensor.dtype).name, tensor.shape);
+  return fmt::format("{} {}", printable(dtype_name(tensor)), tensor.shape);
 }
 
 std::string describe(const Node& node) {

@@ -13,14 +13,14 @@ bool is_under(std::string_view name, const std::vector<std::string>& prefixes) {
                              [&](const std::string& prefix) { return name.starts_with(prefix); });
 }
 
-WeightMatch match_of(const std::vector<SavedWeight>& saved,
-                     const std::vector<ModuleWeight>& module) {
+WeightMatch match_of(const std::vector<SavedWeight>& saved, const std::vector<ModuleWeight>& module,
+                     const FillRules& rules) {
   std::vector<WeightKey> saved_keys;
   std::vector<WeightKey> module_keys;
   for (const SavedWeight& weight : saved) saved_keys.push_back({weight.name, weight.shape});
   for (const ModuleWeight& weight : module)
     module_keys.push_back({weight.name, weight.shape, weight.tie});
-  return match_weights(saved_keys, module_keys);
+  return match_weights(saved_keys, module_keys, rules.selection, rules.skip_misshapen);
 }
 
 template <class Names, class Name>
@@ -50,7 +50,7 @@ FillPlan::FillPlan(std::vector<SavedWeight> saved, std::vector<ModuleWeight> mod
     : saved_(std::move(saved)),
       module_(std::move(module)),
       rules_(std::move(rules)),
-      match_(match_of(saved_, module_)) {
+      match_(match_of(saved_, module_, rules_)) {
   judge_fit();
   plan_steps();
 }
@@ -71,14 +71,15 @@ void FillPlan::judge_fit() {
   const auto targets = positions_of(module_, &ModuleWeight::name);
   for (std::size_t i = 0; i < saved_.size(); ++i) {
     const std::string& name = match_.names[i];
-    if (targets.contains(name)) continue;
+    if (targets.contains(name) || match_.is_skipped[i]) continue;
     if (rules_.strict) note(name);
     if (is_under(name, rules_.matching_themselves)) offered_.push_back(i);
   }
 }
 
 void FillPlan::plan_steps() {
-  const auto sources = positions_of(match_.names, std::identity());
+  auto sources = positions_of(match_.names, std::identity());
+  std::erase_if(sources, [&](const auto& source) { return match_.is_skipped[source.second]; });
   ScratchMap<std::size_t, std::size_t> source_of_tie;
   ScratchSet<std::size_t> converted_ties;
   for (const ModuleWeight& target : module_) {
@@ -117,6 +118,7 @@ void FillPlan::check(Verify verify) const {
     if (!saved_[i].tensor) continue;
     Assignment& assignment = assignments.emplace_back(
         Assignment{.name = saved_[i].name, .saved = saved_[i].tensor, .verify = is_verified[i]});
+    if (match_.is_skipped[i]) continue;
     const DType own_dtype = saved_[i].tensor->as<Tensor>()->dtype;
     if (const auto target = targets.find(match_.names[i]); target != targets.end()) {
       assignment.dtype = module_[target->second].dtype.value_or(own_dtype);

@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "model/selector.hpp"
 #include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
@@ -33,6 +34,15 @@ std::string without_wrappers(std::string_view name) {
   Segments segments = split(name);
   segments.erase(std::remove_if(segments.begin(), segments.end() - 1, is_wrapper),
                  segments.end() - 1);
+  // PEFT saves "lora_A.default.weight" as "lora_A.weight", and a copied head without its wrapper.
+  for (std::size_t i = segments.size() - 1; i > 0; --i) {
+    const std::string_view holder = segments[i - 1];
+    const bool is_copy = holder == "modules_to_save";
+    if (segments[i] != "default" || !(is_copy || holder.starts_with("lora_"))) continue;
+    const auto adapter = segments.begin() + static_cast<std::ptrdiff_t>(i);
+    segments.erase(adapter - (is_copy ? 1 : 0), adapter + 1);
+    break;
+  }
   return fmt::format("{}", fmt::join(segments, "."));
 }
 
@@ -136,43 +146,81 @@ std::vector<std::string> quoted_names(const Keys& keys) {
   return names;
 }
 
+std::vector<WeightKey> renamed(std::vector<WeightKey> keys, Selector& selector) {
+  std::set<std::string_view> taken;
+  for (WeightKey& key : keys) {
+    key.name = selector.renamed(key.name);
+    if (!taken.insert(key.name).second)
+      throw FormatError("after the renaming, two of its keys would be " + in_quotes(key.name));
+  }
+  return keys;
+}
+
+// Before torch 0.4 there were no scalars, and torch still loads [1] into one.
+bool fits(const WeightKey& saved, const WeightKey& target) {
+  return !target.shape || saved.shape == target.shape ||
+         (target.shape->empty() && saved.shape == Shape{1});
+}
+
+std::string describe_shapes(const WeightKey& saved, const WeightKey& target) {
+  return fmt::format("{} is {} in the file and {} in the module", in_quotes(target.name),
+                     saved.shape ? fmt::format("{}", *saved.shape) : "no tensor",
+                     target.shape.value_or(Shape()));
+}
+
 }  // namespace
 
-WeightMatch match_weights(const std::vector<WeightKey>& saved,
-                          const std::vector<WeightKey>& module) {
+WeightMatch match_weights(const std::vector<WeightKey>& saved, const std::vector<WeightKey>& module,
+                          const Selection& selection, bool skip_misshapen) {
+  Selector selector(selection);
+  const std::vector<WeightKey> new_keys =
+      selection.rename.empty() ? std::vector<WeightKey>() : renamed(saved, selector);
+  const std::vector<WeightKey>& keys = new_keys.empty() ? saved : new_keys;
   WeightMatch match;
-  match.names = translate(saved, module);
+  match.names = translate(keys, module);
+  match.is_skipped.resize(saved.size());
   std::unordered_map<std::string_view, const WeightKey*> unfilled;
   for (const WeightKey& key : module) unfilled[key.name] = &key;
 
   Keys unexpected;
   std::vector<std::string> shapes;
   std::set<std::size_t> filled_ties;
+  std::set<std::string_view> left_alone;
   for (std::size_t i = 0; i < saved.size(); ++i) {
     const auto entry = unfilled.extract(match.names[i]);
-    if (entry.empty()) {
-      unexpected.push_back(&saved[i]);
-      match.unexpected.push_back(saved[i].name);
-      continue;
+    const WeightKey* target = entry.empty() ? nullptr : entry.mapped();
+    const bool is_misshapen = target && !fits(keys[i], *target);
+    match.is_skipped[i] =
+        (!selection.is_empty() && !selector.takes({saved[i].name, keys[i].name, match.names[i]})) ||
+        (skip_misshapen && is_misshapen);
+    if (match.is_skipped[i] && target) {
+      left_alone.insert(target->name);
+    } else if (match.is_skipped[i]) {
+      match.skipped.push_back(keys[i].name);
+    } else if (!target) {
+      unexpected.push_back(&keys[i]);
+      match.unexpected.push_back(keys[i].name);
+    } else {
+      filled_ties.insert(target->tie);
+      if (is_misshapen) match.misshapen.push_back(target->name);
+      if (is_misshapen) shapes.push_back(describe_shapes(keys[i], *target));
     }
-    const WeightKey& target = *entry.mapped();
-    filled_ties.insert(target.tie);
-    const std::optional<Shape>& shape = saved[i].shape;
-    // Before torch 0.4 there were no scalars, and torch still loads [1] into one.
-    if (!target.shape || shape == target.shape || (target.shape->empty() && shape == Shape{1}))
-      continue;
-    match.misshapen.push_back(target.name);
-    shapes.push_back(fmt::format("{} is {} in the file and {} in the module",
-                                 in_quotes(target.name),
-                                 shape ? fmt::format("{}", *shape) : "no tensor", *target.shape));
   }
 
   Keys missing;
   for (const WeightKey& key : module) {
-    if (!unfilled.contains(key.name) || (key.tie != 0 && filled_ties.contains(key.tie))) continue;
-    missing.push_back(&key);
-    match.missing.push_back(key.name);
+    const bool is_unpaired = unfilled.contains(key.name);
+    const bool is_left =
+        left_alone.contains(key.name) || (is_unpaired && !selector.takes({key.name}));
+    if (key.tie != 0 && filled_ties.contains(key.tie)) continue;
+    if (is_left) {
+      match.skipped.push_back(key.name);
+    } else if (is_unpaired) {
+      missing.push_back(&key);
+      match.missing.push_back(key.name);
+    }
   }
+  selector.require_all_used();
   match.report = section("missing from the file", quoted_names(missing)) +
                  section("unexpected in the file", quoted_names(unexpected)) +
                  section("misshapen", shapes) + suggest_rename(missing, unexpected);

@@ -23,15 +23,18 @@ auto view_of(const Tensor& tensor) {
                     tensor.strides);
 }
 
-// _make_skeleton_class(metaclass, name, bases, {"__module__": module}, ...)
-std::optional<Name> name_of_pickled_class(const Object& object) {
-  const Name* maker = object.callee_name();
-  const Items& args = object.arguments();
-  if (!maker || !maker->module.starts_with("cloudpickle") ||
-      maker->qualname != "_make_skeleton_class" || args.size() < 4 || !args[1]->is<Text>() ||
-      !args[3]->is<Dict>()) {
+// Both take (metaclass, name, bases, {"__module__": module}, ...).
+bool makes_class(const Name& maker) {
+  return (maker.module.starts_with("cloudpickle") && maker.qualname == "_make_skeleton_class") ||
+         maker.is("dill._dill", "_create_type");
+}
+
+std::optional<Name> name_of_pickled_class(const Node& node) {
+  const auto* object = node.as<Object>();
+  if (!object || !object->callee_name() || !makes_class(*object->callee_name()))
     return std::nullopt;
-  }
+  const Items& args = object->arguments();
+  if (args.size() < 4 || !args[1]->is<Text>() || !args[3]->is<Dict>()) return std::nullopt;
   const Node* module = args[3]->as<Dict>()->find("__module__");
   return Name{module && module->is<Text>() ? module->as<Text>()->utf8 : "__main__",
               args[1]->as<Text>()->utf8};
@@ -84,13 +87,14 @@ void fill_holes(const Items& holes, const Dict& weights) {
   }
 }
 
-Graph with_classes_by_name(Graph& graph) {
+std::optional<Graph> with_classes_by_name(Graph& graph) {
+  bool has_any = false;
   for (Node& node : graph.nodes()) {
-    const auto* object = node.as<Object>();
-    if (auto name = object ? name_of_pickled_class(*object) : std::nullopt) {
-      node.set(std::move(*name));
-    }
+    std::optional<Name> name = name_of_pickled_class(node);
+    has_any |= name.has_value();
+    if (name) node.set(std::move(*name));
   }
+  if (!has_any) return std::nullopt;
   // The copy leaves out the classes' code, which nothing reaches any more.
   Graph result;
   result.set_root(Copier(result).copy(*graph.root()));

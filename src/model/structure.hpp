@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "tensorkeep/value.hpp"
 
 // A module kept apart from its weights, so that a flat state dict beside it is their only copy.
@@ -13,7 +15,8 @@ Node* hollow_out(Graph& graph, Node& module, const Dict& weights);
 /// if one is missing or has another shape.
 void fill_holes(const Items& holes, const Dict& weights);
 
-/// A copy in which each class that cloudpickle stored as code is a Name, as pickle would store it.
-Graph with_classes_by_name(Graph& graph);
+/// A copy in which each class that cloudpickle or dill stored as code is a Name, as pickle would
+/// store it. None if there are no such classes.
+std::optional<Graph> with_classes_by_name(Graph& graph);
 
 }  // namespace tensorkeep

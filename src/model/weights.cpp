@@ -10,6 +10,7 @@
 
 #include "io/source.hpp"
 #include "model/checkpoint.hpp"
+#include "model/selector.hpp"
 #include "model/weight_sets.hpp"
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/text.hpp"
@@ -26,6 +27,7 @@ using Sets = std::vector<WeightSet>;
 Tensor plain(Tensor tensor) {
   tensor.is_parameter = false;
   tensor.requires_grad = false;
+  tensor.array = ArrayKind::None;
   // A wrapper's data is in its attributes, so it cannot do without them or its class.
   if (tensor.layout != Layout::Wrapper) tensor.type = tensor.attributes = nullptr;
   return tensor;
@@ -150,7 +152,6 @@ WeightSet join(const NamedNode& start, const Sets& sets) {
 
 WeightSet choose(Node& root, const std::optional<std::string>& key, Budget& budget) {
   NamedNode start{key.value_or(""), follow_path(root, key.value_or(""))};
-  if (!start.node) refuse_missing_key(root, start.path, budget);
   if (Node* weights = checkpoint_weights(*start.node))
     start = {join_path(start.path, kModuleStateKey), weights};
   if (start.node->is<Dict>() && start.node->as<Dict>()->pairs.empty())
@@ -200,8 +201,9 @@ void refuse_placeholders(Node& root, const std::vector<NamedNode>& weights) {
   }
 }
 
-/// Replaces NumPy arrays by tensors in `scratch`, where torch has their dtype.
-void arrays_to_tensors(std::vector<NamedNode>& weights, Graph& scratch, Budget& budget) {
+/// Replaces NumPy's scalars and unusual arrays by tensors in `scratch`, where torch has their
+/// dtype.
+void objects_to_tensors(std::vector<NamedNode>& weights, Graph& scratch, Budget& budget) {
   ScratchMap<const Node*, Node*> converted;
   for (auto& [name, node] : weights) {
     std::optional<NumpyArray> array = numpy_array(*node);
@@ -236,6 +238,41 @@ Node* copy_versions(const Node& attributes, Graph& graph) {
   return graph.add(Dict{{{graph.text("_metadata"), graph.add(std::move(copy))}}});
 }
 
+Graph weights_under(Node& root, const std::optional<std::string>& key, Budget& budget) {
+  WeightSet set = choose(root, key, budget);
+  if (set.refusal) std::rethrow_exception(set.refusal);
+  if (set.kind != Kind::StateDict) make_paths_unique(set.weights);
+  refuse_placeholders(root, set.weights);
+  Graph tensors;
+  objects_to_tensors(set.weights, tensors, budget);
+  const auto* dict = set.node->as<Dict>();
+  return plain_values(set.weights, dict ? dict->attributes : nullptr);
+}
+
+/// For a key that ends inside a flat state dict, as "model.body" or just "body" does in
+/// {"model": {"body.weight": ...}}.
+std::optional<Graph> find_submodule(Node& root, const std::string& key, Budget& budget) {
+  std::size_t dot = key.rfind('.');
+  while (dot != std::string::npos && !follow_path(root, key.substr(0, dot)))
+    dot = dot == 0 ? std::string::npos : key.rfind('.', dot - 1);
+  const std::string prefix = key.substr(dot + 1) + (key.ends_with('.') ? "" : ".");
+  Graph weights;
+  try {
+    weights = weights_under(
+        root, dot == std::string::npos ? std::nullopt : std::optional(key.substr(0, dot)), budget);
+  } catch (const FormatError&) {
+    return std::nullopt;
+  }
+  Pairs& pairs = weights.root()->as<Dict>()->pairs;
+  std::erase_if(pairs, [&](const auto& pair) {
+    return !pair.first->template as<Text>()->utf8.starts_with(prefix);
+  });
+  if (pairs.empty()) return std::nullopt;
+  select(weights, {.rename = {{prefix, ""}}});
+  compact(*weights.root());
+  return weights;
+}
+
 }  // namespace
 
 Graph plain_values(const std::vector<NamedNode>& values, const Node* attributes) {
@@ -245,6 +282,7 @@ Graph plain_values(const std::vector<NamedNode>& values, const Node* attributes)
   for (const auto& [path, node] : values) {
     // As in state_dict(), tied weights become separate tensors over one storage.
     const auto* tensor = node->as<Tensor>();
+    if (tensor && tensor->is_array() && path.ends_with("_extra_state")) tensor = nullptr;
     Node* copy = tensor ? graph.add(plain(*tensor)) : copier.copy(*node);
     if (tensor) for_each_edge(*copy, [&](Node*& edge) { edge = copier.copy(*edge); });
     dict.pairs.emplace_back(graph.text(path), copy);
@@ -255,27 +293,12 @@ Graph plain_values(const std::vector<NamedNode>& values, const Node* attributes)
   return graph;
 }
 
-bool has_arrays_for_weights(Node& root) {
-  if (!storages_of(root).empty()) return false;
-  Budget budget({&root});
-  return std::ranges::any_of(find_weight_sets({"", &root}, budget), [](const WeightSet& set) {
-    return set.kind != WeightSet::Kind::Unnamed &&
-           std::ranges::any_of(set.weights, [](const NamedNode& weight) {
-             return numpy_array(*weight.node).has_value();
-           });
-  });
-}
-
 Graph find_weights(Node& root, const std::optional<std::string>& key) {
   Budget budget({&root});
-  WeightSet set = choose(root, key, budget);
-  if (set.refusal) std::rethrow_exception(set.refusal);
-  if (set.kind != Kind::StateDict) make_paths_unique(set.weights);
-  refuse_placeholders(root, set.weights);
-  Graph tensors;
-  arrays_to_tensors(set.weights, tensors, budget);
-  const auto* dict = set.node->as<Dict>();
-  return plain_values(set.weights, dict ? dict->attributes : nullptr);
+  if (!key || follow_path(root, *key)) return weights_under(root, key, budget);
+  if (std::optional<Graph> submodule = find_submodule(root, *key, budget))
+    return std::move(*submodule);
+  refuse_missing_key(root, *key, budget);
 }
 
 }  // namespace tensorkeep

@@ -13,7 +13,4 @@ namespace tensorkeep {
 /// form that find_weights() gives. Of a state dict's `attributes`, the versions alone are kept.
 Graph plain_values(const std::vector<NamedNode>& values, const Node* attributes = nullptr);
 
-/// Whether the value has no tensors, but a state dict of NumPy arrays.
-bool has_arrays_for_weights(Node& root);
-
 }  // namespace tensorkeep

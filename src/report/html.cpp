@@ -134,21 +134,23 @@ std::string statistics_table(Node& root) {
   return out;
 }
 
-std::string element(const File& file, std::string_view heading) {
+std::string element(const File& file, std::string_view heading, bool with_statistics) {
   const Outline outline = outline_of(*file.graph.root());
   return fmt::format(
       "{}\n<div class=\"tk\">{}<p>{}</p>\n<h2>Where the bytes are</h2>\n<div "
       "class=\"map\">{}</div>\n"
-      "<h2>Values</h2>\n{}\n<h2>Structure</h2>\n<pre>{}\n{}</pre></div>\n",
+      "{}\n<h2>Structure</h2>\n<pre>{}\n{}</pre></div>\n",
       kStyle, heading, headline(file, outline),
       tiles(largest_places(outline), {0, 0, 100, 100}, outline),
-      statistics_table(*file.graph.root()), escaped(render_tree(outline, false, {})),
-      escaped(render_totals(file, outline, {})));
+      with_statistics ? "<h2>Values</h2>\n" + statistics_table(file.root()) : "",
+      escaped(render_tree(outline, false, {})), escaped(render_totals(file, outline, {})));
 }
 
 }  // namespace
 
-std::string render_html(const File& file) { return element(file, ""); }
+std::string render_html(const File& file, bool with_statistics) {
+  return element(file, "", with_statistics);
+}
 
 std::string render_html_page(const File& file, std::string_view title) {
   const std::string name = escaped(printable(title));
@@ -156,7 +158,7 @@ std::string render_html_page(const File& file, std::string_view title) {
       "<!doctype html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">"
       "<meta name=\"viewport\" "
       "content=\"width=device-width\"><title>{}</title></head>\n<body>{}</body></html>\n",
-      name, element(file, fmt::format("<h1>{}</h1>", name)));
+      name, element(file, fmt::format("<h1>{}</h1>", name), true));
 }
 
 }  // namespace tensorkeep

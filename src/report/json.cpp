@@ -26,7 +26,7 @@ Json plain_value(const Node& node) {
 
 Json tensor_json(const std::string& path, const Tensor& tensor) {
   return {{"name", path},
-          {"dtype", info(tensor.dtype).name},
+          {"dtype", dtype_name(tensor)},
           {"shape", tensor.shape},
           {"device", tensor.device},
           {"layout", name_of(tensor.layout)},
@@ -108,7 +108,10 @@ std::string differences_json(const std::vector<Difference>& differences) {
 }
 
 std::string conversion_json(const ConversionReport& report) {
-  return finish({{"files", report.files}, {"uncast", report.kept_exact}});
+  return finish({{"files", report.files},
+                 {"uncast", report.kept_exact},
+                 {"skipped", report.skipped},
+                 {"lost", report.lost}});
 }
 
 }  // namespace tensorkeep

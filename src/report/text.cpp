@@ -223,10 +223,20 @@ std::string render_file(const File& file, const ShowOptions& options, Style styl
 }
 
 std::string render_conversion(const ConversionReport& report) {
-  if (report.kept_exact.empty()) return "";
-  return fmt::format("Left uncast, as quantized codes or their scales: {}, such as {}\n",
-                     count_of(report.kept_exact.size(), "tensor"),
-                     in_quotes(report.kept_exact.front()));
+  std::string out;
+  if (!report.kept_exact.empty()) {
+    out += fmt::format("Left uncast, as quantized codes or their scales: {}, such as {}\n",
+                       count_of(report.kept_exact.size(), "tensor"),
+                       in_quotes(report.kept_exact.front()));
+  }
+  if (!report.skipped.empty()) {
+    out += fmt::format("Skipped {}, such as {}\n", count_of(report.skipped.size(), "key"),
+                       in_quotes(report.skipped.front()));
+  }
+  if (!report.lost.empty())
+    out += fmt::format("Lost {}:\n", count_of(report.lost.size(), "tensor"));
+  for (const std::string& path : report.lost) out += fmt::format("  {}\n", printable(path));
+  return out;
 }
 
 std::string render_differences(const std::vector<Difference>& differences, Style style) {

@@ -82,7 +82,7 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
 bool is_bare(const Tensor& tensor) {
   return tensor.layout == Layout::Strided && tensor.parts.empty() && !tensor.conjugated &&
          !tensor.negated && !tensor.requires_grad && !tensor.is_parameter && !tensor.type &&
-         !tensor.attributes;
+         !tensor.attributes && !tensor.is_array();
 }
 
 std::vector<StorageUse> storages_of(Node& root) {
@@ -97,6 +97,12 @@ std::vector<StorageUse> storages_of(Node& root) {
     if (is_new) uses.push_back({tensor->storage, {}});
     uses[entry->second].tensors.push_back(node);
   }
+  return uses;
+}
+
+std::vector<StorageUse> without_arrays(std::vector<StorageUse> uses) {
+  std::erase_if(
+      uses, [](const StorageUse& use) { return use.tensors.front()->as<Tensor>()->is_array(); });
   return uses;
 }
 

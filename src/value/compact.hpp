@@ -22,6 +22,9 @@ struct StorageUse {
 /// The storages that `root` reaches, in order of first use.
 std::vector<StorageUse> storages_of(Node& root);
 
+/// Those that are not NumPy arrays'.
+std::vector<StorageUse> without_arrays(std::vector<StorageUse> uses);
+
 /// Whether one tensor is all there is to the storage, so that it can be allocated as it is.
 bool is_whole_buffer(const StorageUse& use);
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <map>
+#include <stdexcept>
+#include <string>
 
 namespace tensorkeep {
 namespace {
@@ -43,9 +46,23 @@ constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {DType::QInt32, "qint32", Category::Quantized, 4},
     {DType::QUInt4x2, "quint4x2", Category::Quantized, 1, 2},
     {DType::QUInt2x4, "quint2x4", Category::Quantized, 1, 4},
+    {DType::UInt1, "uint1", Category::Bits, 1},
+    {DType::UInt2, "uint2", Category::Bits, 1},
+    {DType::UInt3, "uint3", Category::Bits, 1},
+    {DType::UInt4, "uint4", Category::Bits, 1},
+    {DType::UInt5, "uint5", Category::Bits, 1},
+    {DType::UInt6, "uint6", Category::Bits, 1},
+    {DType::UInt7, "uint7", Category::Bits, 1},
+    {DType::Int1, "int1", Category::Bits, 1},
+    {DType::Int2, "int2", Category::Bits, 1},
+    {DType::Int3, "int3", Category::Bits, 1},
+    {DType::Int4, "int4", Category::Bits, 1},
+    {DType::Int5, "int5", Category::Bits, 1},
+    {DType::Int6, "int6", Category::Bits, 1},
+    {DType::Int7, "int7", Category::Bits, 1},
 });
 static_assert(std::ranges::is_sorted(kDTypes, {}, &DTypeInfo::dtype) &&
-              kDTypes.size() == static_cast<std::size_t>(DType::QUInt2x4) + 1);
+              kDTypes.size() == static_cast<std::size_t>(DType::Int7) + 1);
 
 }  // namespace
 
@@ -58,6 +75,20 @@ std::optional<DType> dtype_named(std::string_view name) {
     if (entry.name == name) return entry.dtype;
   }
   return std::nullopt;
+}
+
+DType castable_named(std::string_view name) {
+  static const std::map<std::string_view, DType> kShortNames{
+      {"bf16", DType::BFloat16}, {"fp16", DType::Float16}, {"f16", DType::Float16},
+      {"half", DType::Float16},  {"fp32", DType::Float32}, {"f32", DType::Float32}};
+  if (kShortNames.contains(name)) return kShortNames.at(name);
+  const std::optional<DType> dtype = dtype_named(name.substr(name.rfind('.') + 1));
+  if (dtype && is_castable(*dtype)) return *dtype;
+  std::string message = "the dtype must be one of";
+  for (const DTypeInfo& known : kDTypes) {
+    if (is_castable(known.dtype)) message.append(" ").append(known.name);
+  }
+  throw std::invalid_argument(message);
 }
 
 }  // namespace tensorkeep

@@ -137,20 +137,6 @@ void encode_small(std::span<const double> values, std::span<std::byte> out) {
                     [](double value) { return code_of<kFormat>(static_cast<float>(value)); });
 }
 
-void encode(DType dtype, std::span<const double> values, std::span<std::byte> out) {
-  switch (dtype) {
-    case DType::Float64: return encode_each<double>(values, out, std::identity());
-    case DType::Float32: return encode_each<float>(values, out, std::identity());
-    case DType::Float16: return encode_small<std::uint16_t, kHalf>(values, out);
-    case DType::BFloat16: return encode_small<std::uint16_t, kBrain>(values, out);
-    case DType::Float8E4M3FN: return encode_small<std::uint8_t, kE4M3>(values, out);
-    case DType::Float8E4M3FNUZ: return encode_small<std::uint8_t, kE4M3Unsigned>(values, out);
-    case DType::Float8E5M2: return encode_small<std::uint8_t, kE5M2>(values, out);
-    case DType::Float8E5M2FNUZ: return encode_small<std::uint8_t, kE5M2Unsigned>(values, out);
-    default: throw std::logic_error("not a dtype that can be cast to");
-  }
-}
-
 }  // namespace
 
 void decode(DType dtype, std::span<const std::byte> bytes, std::vector<double>& out) {
@@ -181,6 +167,20 @@ void decode(DType dtype, std::span<const std::byte> bytes, std::vector<double>& 
       return decode_each<std::uint8_t>(
           bytes, out, [](int code) { return code == 0xFF ? kNan : std::ldexp(1.0, code - 127); });
     default: return decode_native<std::uint8_t>(bytes, out);
+  }
+}
+
+void encode(DType dtype, std::span<const double> values, std::span<std::byte> out) {
+  switch (dtype) {
+    case DType::Float64: return encode_each<double>(values, out, std::identity());
+    case DType::Float32: return encode_each<float>(values, out, std::identity());
+    case DType::Float16: return encode_small<std::uint16_t, kHalf>(values, out);
+    case DType::BFloat16: return encode_small<std::uint16_t, kBrain>(values, out);
+    case DType::Float8E4M3FN: return encode_small<std::uint8_t, kE4M3>(values, out);
+    case DType::Float8E4M3FNUZ: return encode_small<std::uint8_t, kE4M3Unsigned>(values, out);
+    case DType::Float8E5M2: return encode_small<std::uint8_t, kE5M2>(values, out);
+    case DType::Float8E5M2FNUZ: return encode_small<std::uint8_t, kE5M2Unsigned>(values, out);
+    default: throw std::logic_error("not a dtype that can be cast to");
   }
 }
 

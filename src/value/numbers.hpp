@@ -16,6 +16,9 @@ bool is_integer(DType dtype);
 /// float, and the stored integer for a quantized one.
 void decode(DType dtype, std::span<const std::byte> bytes, std::vector<double>& out);
 
+/// The reverse, for a castable dtype. `out` takes exactly that many elements.
+void encode(DType dtype, std::span<const double> values, std::span<std::byte> out);
+
 /// `base`, with each element converted, and rounded as torch's Tensor.to rounds it.
 StoragePtr cast(const StoragePtr& base, DType from, DType to);
 

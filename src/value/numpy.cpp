@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "base/limits.hpp"
-#include "value/budget.hpp"
 #include "value/views.hpp"
+#include "value/walk.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -58,9 +59,8 @@ std::optional<NumpyArray> laid_out(Node* dtype, const Node& sizes, bool is_fortr
     span = saturating_product(span, std::max<std::int64_t>(size, 1));
   if (span > INT64_MAX) return std::nullopt;
 
-  if (!is_fortran) return NumpyArray{dtype, *shape, contiguous_strides(*shape), data};
-  const Shape reversed = contiguous_strides({shape->rbegin(), shape->rend()});
-  return NumpyArray{dtype, *shape, {reversed.rbegin(), reversed.rend()}, data};
+  return NumpyArray{dtype, *shape,
+                    is_fortran ? fortran_strides(*shape) : contiguous_strides(*shape), data};
 }
 
 std::optional<NumpyArray> transposed(const NumpyArray& array, const Node& order) {
@@ -86,6 +86,22 @@ const Node* dtype_field(const Node& dtype, std::size_t index) {
 const std::string* bytes_of(const Node& data) {
   if (const auto* bytes = data.as<Bytes>()) return &bytes->data;
   return data.is<Text>() ? &data.as<Text>()->utf8 : nullptr;
+}
+
+StoragePtr in_native_order(StoragePtr storage, const NumpyArray& array, DType dtype) {
+  const Node* order = dtype_field(*array.dtype, 1);
+  return order && is_text(*order, ">") ? swap_bytes(std::move(storage), dtype) : storage;
+}
+
+/// Whether a Tensor can say all that there is to say about it: it has no subclass or metadata.
+bool is_plain_array(const Object& object, const NumpyArray& array) {
+  const bool is_base_class =
+      is_numpy(object.callee_name(), "_frombuffer")
+          ? !object.state
+          : !object.arguments().empty() && is_numpy(object.arguments()[0]->as<Name>(), "ndarray");
+  return is_base_class && object.items.empty() && object.pairs.empty() && !object.state_setter &&
+         tensor_dtype(array) && is_numpy(array.dtype->as<Object>()->callee_name(), "dtype") &&
+         !dtype_field(*array.dtype, 8);
 }
 
 }  // namespace
@@ -126,7 +142,8 @@ std::string_view numpy_code(const Node& dtype) {
   const auto* object = dtype.as<Object>();
   const Text* code =
       object && !object->arguments().empty() ? object->arguments()[0]->as<Text>() : nullptr;
-  return code ? std::string_view(code->utf8) : "";
+  if (!code) return "";
+  return std::string_view(code->utf8).substr(code->utf8.find_first_of("<>|=") == 0 ? 1 : 0);
 }
 
 std::uint64_t numpy_record_size(const Node& dtype) {
@@ -136,20 +153,68 @@ std::uint64_t numpy_record_size(const Node& dtype) {
 }
 
 std::optional<DType> tensor_dtype(const NumpyArray& array) {
-  const auto* known =
-      std::ranges::find(kCodes, numpy_code(*array.dtype), &decltype(kCodes)::value_type::first);
+  const std::optional<DType> dtype = dtype_of_code(numpy_code(*array.dtype));
   const std::string* bytes = bytes_of(*array.data);
-  if (known == kCodes.end() || !bytes) return std::nullopt;
-  const std::uint64_t size = Tensor{.shape = array.shape}.numel() * info(known->second).size;
-  return size == bytes->size() ? std::optional(known->second) : std::nullopt;
+  if (!dtype || !bytes) return std::nullopt;
+  const std::uint64_t size = Tensor{.shape = array.shape}.numel() * info(*dtype).size;
+  return size == bytes->size() ? dtype : std::nullopt;
 }
 
 Tensor view_as_tensor(const NumpyArray& array, DType dtype) {
-  StoragePtr storage = borrow(std::as_bytes(std::span(*bytes_of(*array.data))));
-  if (const Node* order = dtype_field(*array.dtype, 1); order && is_text(*order, ">")) {
-    storage = swap_bytes(std::move(storage), dtype);
+  const StoragePtr bytes = borrow(std::as_bytes(std::span(*bytes_of(*array.data))));
+  return {.dtype = dtype,
+          .shape = array.shape,
+          .strides = array.strides,
+          .storage = in_native_order(bytes, array, dtype)};
+}
+
+std::optional<DType> dtype_of_code(std::string_view code) {
+  const auto* known = std::ranges::find(kCodes, code, &decltype(kCodes)::value_type::first);
+  return known == kCodes.end() ? std::nullopt : std::optional(known->second);
+}
+
+std::optional<std::string_view> code_of_dtype(DType dtype) {
+  const auto* known = std::ranges::find(kCodes, dtype, &decltype(kCodes)::value_type::second);
+  return known == kCodes.end() ? std::nullopt : std::optional(known->first);
+}
+
+Shape fortran_strides(const Shape& shape) {
+  const Shape reversed = contiguous_strides({shape.rbegin(), shape.rend()});
+  return {reversed.rbegin(), reversed.rend()};
+}
+
+void arrays_to_tensors(const Items& candidates, Node& root, Budget& budget) {
+  std::vector<std::pair<Tensor*, NumpyArray>> converted;
+  ScratchMap<const Node*, std::size_t> uses;
+  for (Node* node : candidates) {
+    const std::optional<NumpyArray> array = numpy_array(*node);
+    if (!array || !is_plain_array(*node->as<Object>(), *array)) continue;
+    const bool is_old = node->as<Object>()->callee_name()->module.starts_with("numpy.core");
+    node->set(Tensor{.dtype = tensor_dtype(*array).value_or(DType::UInt8),
+                     .array = is_old ? ArrayKind::Numpy1 : ArrayKind::Numpy2,
+                     .shape = array->shape,
+                     .strides = array->strides});
+    converted.emplace_back(node->as<Tensor>(), *array);
+    ++uses[array->data];
   }
-  return {.dtype = dtype, .shape = array.shape, .strides = array.strides, .storage = storage};
+  if (converted.empty()) return;
+  for (const Node* node : reachable({&root})) {
+    if (uses.contains(node)) ++uses[node];
+  }
+  const auto bytes_in = [](Node& data) -> std::string& {
+    return data.is<Bytes>() ? data.as<Bytes>()->data : data.as<Text>()->utf8;
+  };
+  // Before any copy is made.
+  for (const auto& [tensor, array] : converted) {
+    if (uses[array.data] > 1)
+      budget.spend(bytes_in(*array.data).size() / kArrayDiscount, "filling its NumPy arrays");
+  }
+  for (const auto& [tensor, array] : converted) {
+    std::string& bytes = bytes_in(*array.data);
+    const bool is_last_use = --uses[array.data] == 0;
+    tensor->storage =
+        in_native_order(own(is_last_use ? std::exchange(bytes, {}) : bytes), array, tensor->dtype);
+  }
 }
 
 }  // namespace tensorkeep

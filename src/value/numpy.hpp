@@ -4,9 +4,10 @@
 #include <string_view>
 
 #include "tensorkeep/value.hpp"
+#include "value/budget.hpp"
 
-// NumPy's arrays, which are Objects in a graph, however NumPy's versions and pickle's protocols
-// spell them.
+// NumPy's arrays, however NumPy's versions and pickle's protocols spell them. A plain array of
+// numbers becomes a Tensor as it is read, and any other stays an Object.
 namespace tensorkeep {
 
 struct NumpyArray {
@@ -36,5 +37,16 @@ std::optional<DType> tensor_dtype(const NumpyArray& array);
 
 /// Such an array as a tensor. It borrows the bytes from the array's graph.
 Tensor view_as_tensor(const NumpyArray& array, DType dtype);
+
+/// Between NumPy's codes, such as "f4", and torch's dtypes. Each side has some that the other
+/// lacks.
+std::optional<DType> dtype_of_code(std::string_view code);
+std::optional<std::string_view> code_of_dtype(DType dtype);
+
+Shape fortran_strides(const Shape& shape);
+
+/// Makes Tensors of those `candidates` that are plain arrays of numbers. They take over the bytes
+/// that nothing else in the graph, from `root` on, has a use for.
+void arrays_to_tensors(const Items& candidates, Node& root, Budget& budget);
 
 }  // namespace tensorkeep

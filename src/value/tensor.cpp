@@ -42,8 +42,9 @@ std::uint64_t packed_bytes(const Tensor& tensor) {
 }  // namespace
 
 std::string_view name_of(Layout layout) {
-  constexpr std::array kNames{"strided",    "storage",    "sparse_coo", "sparse_csr", "sparse_csc",
-                              "sparse_bsr", "sparse_bsc", "nested",     "jagged",     "wrapper"};
+  constexpr std::array kNames{"strided",    "storage",    "sparse_coo", "sparse_csr",
+                              "sparse_csc", "sparse_bsr", "sparse_bsc", "nested",
+                              "jagged",     "wrapper",    "unknown"};
   return kNames[static_cast<std::size_t>(layout)];
 }
 
@@ -93,6 +94,30 @@ bool Tensor::is_dense() const {
 bool is_plain(const Tensor& tensor) {
   return tensor.layout == Layout::Strided && tensor.storage &&
          info(tensor.dtype).category != Category::Quantized;
+}
+
+Tensor part_of(const Tensor& tensor, const std::vector<Range>& ranges) {
+  if (!is_plain(tensor) || ranges.size() > tensor.shape.size())
+    throw MismatchError("only a strided tensor can be cut, and only along its own dimensions");
+  Tensor part = tensor;
+  part.array = ArrayKind::None;
+  for (std::size_t dim = 0; dim < ranges.size(); ++dim) {
+    const auto [first, count, step] = ranges[dim];
+    part.shape[dim] = count;
+    if (count == 0) continue;
+    if (first < 0 || first >= tensor.shape[dim] || count < 0 || step < 1 ||
+        count - 1 > (tensor.shape[dim] - 1 - first) / step) {
+      throw MismatchError(fmt::format("a range lies outside the shape {}", tensor.shape));
+    }
+    part.offset += first * tensor.strides[dim];
+    if (count > 1) part.strides[dim] *= step;
+  }
+  return part;
+}
+
+std::string_view dtype_name(const Tensor& tensor) {
+  if (tensor.layout != Layout::Unknown) return info(tensor.dtype).name;
+  return tensor.part("dtype")->as<Text>()->utf8;
 }
 
 Shape contiguous_strides(const Shape& shape) {

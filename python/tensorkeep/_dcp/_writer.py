@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import os
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -52,13 +53,31 @@ class StorageWriter(InFolder, dcp.StorageWriter):
 
     Args:
         path: A folder or an fsspec URL that all ranks share. `checkpoint_id` overrides it.
+        overwrite: If False, a checkpoint that is in the folder is an error.
         storage_options: For the fsspec file system of a URL.
+
+    The other arguments are those of DCP's `FileSystemWriter`. They tune its own way of writing, and
+    have no effect here.
     """
 
     def __init__(
-        self, path: CheckpointId = None, *, storage_options: _urls.StorageOptions = None
+        self,
+        path: CheckpointId = None,
+        single_file_per_rank: bool = True,
+        sync_files: bool = True,
+        thread_count: int = 1,
+        per_thread_copy_ahead: int = 10_000_000,
+        cache_staged_state_dict: bool = False,
+        overwrite: bool = True,
+        _extensions: Sequence[object] | None = None,
+        serialization_format: object = None,
+        *,
+        storage_options: _urls.StorageOptions = None,
     ) -> None:
+        if _extensions:
+            raise ValueError("_extensions would make shards that no safetensors reader opens")
         super().__init__(path, storage_options)
+        self._may_overwrite = overwrite
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
@@ -69,6 +88,8 @@ class StorageWriter(InFolder, dcp.StorageWriter):
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         # No rank has begun to write yet.
+        if not self._may_overwrite and self._folder().child(".metadata").status():
+            raise UnsavableError("it holds a checkpoint, and overwrite=False", file=self._name())
         self._old_shards = _core.list_shards(self._folder())
         return plans
 

@@ -26,15 +26,21 @@ def build(
     mmap: bool,
     verify: bool,
 ) -> Any:
+    loader = _core.Loader(root)
     # torch's classes count as imported wherever torch is installed.
     has_torch = importlib.util.find_spec("torch") is not None
     if has_torch:
         from tensorkeep._torch._buffers import load_buffers
-    elif _core.named_tensors(root):
+    elif any(
+        not (t := node.tensor) or not t.is_array for node in _core.named_tensors(root).values()
+    ):
         raise ModuleNotFoundError("the file holds tensors, so install torch", name="torch")
     hooks = Hooks(root, policy, map_location, make_checkpoint)
-    loader = _core.Loader(root)
     buffers = load_buffers(loader, map_location, mmap, verify) if has_torch else []
+    if arrays := loader.arrays():
+        from tensorkeep._graph._arrays import read_arrays
+
+        hooks.arrays = read_arrays(arrays)
     return loader.build(buffers, hooks)
 
 
@@ -48,6 +54,7 @@ class Hooks:
         map_location: MapLocation,
         make_checkpoint: MakeCheckpoint,
     ) -> None:
+        self.arrays: dict[int, Any] = {}  # By node id.
         self._make_checkpoint = make_checkpoint
         self._references, self._recipes = policy.audit(root)
         self._policy = policy
@@ -77,6 +84,8 @@ class Hooks:
         set_state(instance, state, *([] if setter is None else [setter]))
 
     def tensor(self, node: _core.Node, buffer: Tensor | None, parts: dict[str, Any]) -> object:
+        if node.id in self.arrays:
+            return self.arrays[node.id]
         from tensorkeep._torch._tensors import make_tensor
 
         info, recipe = node.tensor, self._recipes.get(node.id)

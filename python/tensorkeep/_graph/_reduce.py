@@ -17,7 +17,9 @@ _PROTOCOL = 2
 _UNNAMED_TYPES = {type(value): value for value in (None, Ellipsis, NotImplemented)}
 
 
-Form: TypeAlias = _core.NameForm | _core.StorageForm | _core.ObjectForm | _core.CheckpointForm
+Form: TypeAlias = (
+    _core.NameForm | _core.StorageForm | _core.ArrayForm | _core.ObjectForm | _core.CheckpointForm
+)
 
 
 class SavedAsCheckpoint:
@@ -83,6 +85,11 @@ def reduce(value: Any) -> Form:
         return value._form()
     if is_class(value) and value in _UNNAMED_TYPES:
         return _object_form(type, (_UNNAMED_TYPES[value],))
+    if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        from tensorkeep._graph._arrays import describe_array
+
+        if array := describe_array(value):
+            return array
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.UntypedStorage):
         return _core.StorageForm(value, None)

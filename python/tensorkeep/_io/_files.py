@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any, TypeAlias, TypeGuard
 
-from tensorkeep import _core
+from tensorkeep import _core, _torch_settings
 from tensorkeep._errors import naming_file
 from tensorkeep._io._streams import FileReader, FileWriter
 from tensorkeep._io._urls import StorageOptions, resolve_url
@@ -46,33 +46,40 @@ def write(
     file: File | _core.Address,
     options: StorageOptions = None,
     metadata: Mapping[str, str] | None = None,
-    format: str | None = None,
+    output: _core.Output | None = None,
 ) -> None:
+    _torch_settings.refuse_skip_data()
+    output = output or _core.Output()
     if is_path(file) or isinstance(file, _core.Address):
-        with _address_of(file, options) as address:
-            _core.write(root, address, metadata or {}, format)
+        with address_of(file, options) as address:
+            _core.write(root, address, metadata or {}, output)
     else:
-        _core.write_stream(root, FileWriter(file, name_of(file)), metadata or {}, format)
+        _core.write_stream(root, FileWriter(file, name_of(file)), metadata or {}, output)
+
+
+def reading(verify: bool, salvage: bool = False) -> _core.ReadOptions:
+    _torch_settings.refuse_skip_data()
+    return _core.ReadOptions(bool(verify), bool(salvage), _torch_settings.reads_big_endian())
 
 
 @contextmanager
 def parsed(
-    file: File | _core.Address, verify: bool, options: StorageOptions = None
+    file: File | _core.Address, verify: bool, options: StorageOptions = None, salvage: bool = False
 ) -> Iterator[_core.File]:
     """Parse a file. Errors inside the block name it, and a file object ends up just past it."""
     if is_path(file) or isinstance(file, _core.Address):
-        with _address_of(file, options) as address, naming_file(address.label):
-            yield _core.read(address, bool(verify))
+        with address_of(file, options) as address, naming_file(address.label):
+            yield _core.read(address, reading(verify, salvage))
         return
     reader = FileReader(file, name_of(file))
     with naming_file(reader.name):
-        result = _core.read_stream(reader, bool(verify))
+        result = _core.read_stream(reader, reading(verify, salvage))
         yield result
     reader.move_to(result.size)
 
 
 @contextmanager
-def _address_of(file: Path | _core.Address, options: StorageOptions) -> Iterator[_core.Address]:
+def address_of(file: Path | _core.Address, options: StorageOptions) -> Iterator[_core.Address]:
     """Within the block, the transfers of a URL show their progress on a terminal."""
     address = file if isinstance(file, _core.Address) else resolve(file, options)
     if not is_url(file) or sys.stderr is None or not sys.stderr.isatty():

@@ -9,7 +9,7 @@ from typing import Any
 from mlflow.exceptions import MlflowException
 from torch import nn
 
-from tensorkeep import _core
+from tensorkeep import _core, _torch_settings
 from tensorkeep._errors import UntrustedError, naming_file
 from tensorkeep._io import _files
 from tensorkeep._mlflow import _layout, _program
@@ -37,7 +37,7 @@ def load(folder: Path, uri: str, choices: Choices, trust_code: bool) -> nn.Modul
         code.check_against_imported(choices.cls.__module__ if choices.cls else None)
         if trust_code:
             code.make_importable()
-        if trust_code and has_definitions:
+        if trust_code and has_definitions and not _torch_settings.forces_weights_only():
             definitions = run_definitions(folder)
             choices.trusted += definitions
             choices.rename = definitions | choices.rename

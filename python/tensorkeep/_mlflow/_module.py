@@ -65,7 +65,7 @@ def structure_of(
 
 def names_needing_trust(structure: _core.Node) -> list[str]:
     try:
-        Policy().audit(structure)
+        Policy(heeds_torch=False).audit(structure)
     except UntrustedError as error:
         return error.names
     return []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from tensorkeep import _core
+from tensorkeep import _commands, _core
 from tensorkeep._errors import CorruptError
 from tensorkeep._io import _files
 from tensorkeep._mlflow._pyfunc import to_tensor
@@ -53,7 +52,7 @@ def modules_of_containers(spec: Any) -> set[str]:
 
 def run_program(file: Path, map_location: _devices.MapLocation) -> nn.Module:
     """torch's loaders run what the file says, so this needs trust_code. They check no checksum."""
-    if damage := json.loads(_core.verify(_files.resolve(file)))["damage"]:
+    if damage := _commands.verify(file)["damage"]:
         raise CorruptError(damage[0]["cause"], file=_files.name_of(file))
     with _files.parsed(file, False) as parsed:
         tensors = (node.tensor for node in _core.named_tensors(parsed.root).values())

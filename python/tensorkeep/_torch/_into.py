@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from tensorkeep import _core
+from tensorkeep import _core, _keywords
 from tensorkeep._errors import Error, MismatchError
 from tensorkeep._names import is_fake
 from tensorkeep._torch import _borrow, _devices, _meta
@@ -19,11 +19,22 @@ from tensorkeep._torch._targets import describe_targets, fill_rules, shape_of
 _PARTLY_WRITTEN = "The module is partly written"
 
 
-class LoadedKeys(NamedTuple):
-    """The keys that did not pair up, as `load_state_dict` returns them."""
-
+class _Unpaired(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class LoadedKeys(_Unpaired):
+    """The keys that did not pair up, as `load_state_dict` returns them.
+
+    Attributes:
+        skipped_keys: Those that were left out on request. They are not part of the tuple.
+    """
+
+    skipped_keys: list[str]
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, skipped_keys={self.skipped_keys})"
 
 
 class SavedWeights(Protocol):
@@ -45,28 +56,38 @@ class SavedWeights(Protocol):
         """These values, with the `_metadata`, for a module that now has `own_state`."""
 
 
-def fill_module(module: nn.Module, saved: SavedWeights, strict: bool) -> LoadedKeys:
+def fill_module(
+    module: nn.Module,
+    saved: SavedWeights,
+    strict: bool,
+    selection: _core.Selection | None = None,
+    skip_misshapen: bool = False,
+) -> LoadedKeys:
     """Leave `module` as `load_state_dict` would, but check first and copy as little as possible.
 
     Ordinary tensors are read into place. `load_state_dict` then runs with each of those standing in
     for its own saved value, so that hooks, extra state and all other tensors are handled by torch.
     """
-    fill = _Fill(module, saved, strict)
+    rules = fill_rules(module, strict, selection or _keywords.selection(), skip_misshapen)
+    fill = _Fill(module, saved, strict, rules)
     fill.check()
     return fill.apply()
 
 
 class _Fill:
-    def __init__(self, module: nn.Module, saved: SavedWeights, strict: bool) -> None:
+    def __init__(
+        self, module: nn.Module, saved: SavedWeights, strict: bool, rules: _core.FillRules
+    ) -> None:
         self._module, self._saved, self._strict = module, saved, strict
         self._targets = module.state_dict(keep_vars=True)
         _require_real(self._targets)
         targets = describe_targets(module, self._targets, saved.can_read_into)
-        self._plan = _core.FillPlan(saved.describe(), targets, fill_rules(module, strict))
+        self._plan = _core.FillPlan(saved.describe(), targets, rules)
 
         target_names, matched_names = list(self._targets), self._plan.match.names
         # The saved name for each of these names in the module.
-        self._saved_names = dict(zip(matched_names, saved.names, strict=True))
+        pairs = zip(matched_names, saved.names, self._plan.match.is_skipped, strict=True)
+        self._saved_names = {name: saved for name, saved, is_skipped in pairs if not is_skipped}
         self._steps = {target_names[step.target]: step for step in self._plan.steps()}
         self._sources = {name: saved.names[step.source] for name, step in self._steps.items()}
         self._sources |= {matched_names[i]: saved.names[i] for i in self._plan.offered()}
@@ -100,15 +121,24 @@ class _Fill:
                 self._read_into_place()
                 result = self._module.load_state_dict(self._state_dict(), strict=False)
             missing, unexpected = result or ([], [])
+            missing = self._without_skipped(missing)
             if self._strict and (missing or unexpected):
                 raise RuntimeError(result)
+        except Error:
+            raise
         except RuntimeError as error:
             if undo is None:
                 raise MismatchError(_core.printable(str(error)), remedy=_PARTLY_WRITTEN) from error
             undo()
             raise self._mismatch() from error
         ignored = [saved for name, saved in self._saved_names.items() if name not in self._sources]
-        return LoadedKeys(list(missing), [*unexpected, *ignored])
+        keys = LoadedKeys(missing, [*unexpected, *ignored])
+        keys.skipped_keys = self._plan.match.skipped
+        return keys
+
+    def _without_skipped(self, names: Iterable[str]) -> list[str]:
+        skipped = set(self._plan.match.skipped)
+        return [name for name in names if name not in skipped]
 
     def _read_into_place(self) -> None:
         firsts = [

@@ -52,7 +52,9 @@ def describe_targets(
     return described
 
 
-def fill_rules(module: nn.Module, strict: bool) -> _core.FillRules:
+def fill_rules(
+    module: nn.Module, strict: bool, selection: _core.Selection, skip_misshapen: bool
+) -> _core.FillRules:
     """Find the submodules that load in their own way."""
     matching, converting = [], []
     for path, child in module.named_modules(remove_duplicate=False):
@@ -69,4 +71,4 @@ def fill_rules(module: nn.Module, strict: bool) -> _core.FillRules:
             not cls.__module__.startswith("torch.nn.modules.") for cls in overriders
         ):
             converting.append(prefix)
-    return _core.FillRules(strict, matching, converting)
+    return _core.FillRules(bool(strict), matching, converting, selection, bool(skip_misshapen))

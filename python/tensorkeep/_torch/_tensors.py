@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tensorkeep import _core
-from tensorkeep._errors import CorruptError, UnsavableError
+from tensorkeep._errors import CorruptError, FormatError, UnsavableError
 from tensorkeep._torch import _devices
 from tensorkeep._torch._buffers import dtype_named, view_of
 from tensorkeep._trust._opaque import Opaque, opaque_object
@@ -25,6 +25,11 @@ def make_tensor(
     map_location: _devices.MapLocation,
 ) -> object:
     """The tensor that `info` describes. No code of `subclass` runs."""
+    if info.layout == "unknown":
+        raise FormatError(
+            f"it has a tensor of the dtype {_core.printable(info.dtype)}, which is unknown",
+            remedy="Leave it out with exclude=, or read the other tensors with tk.open",
+        )
     if info.layout == "wrapper":
         return _wrapper(info, parts, subclass, map_location)
     if buffer is None:

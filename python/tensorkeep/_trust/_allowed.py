@@ -42,7 +42,18 @@ _TIMM_ACTIVATIONS = [
     "swish",
 ]
 
-# Pure functions of tensors, which a module may keep as attributes: the name in a file, and where
+_SCHEDULES = [
+    "lr_scheduler.CyclicLR._exp_range_scale_fn",
+    "lr_scheduler.CyclicLR._triangular2_scale_fn",
+    "lr_scheduler.CyclicLR._triangular_scale_fn",
+    "lr_scheduler.OneCycleLR._annealing_cos",
+    "lr_scheduler.OneCycleLR._annealing_linear",
+    "swa_utils.SWALR._cosine_anneal",
+    "swa_utils.SWALR._linear_anneal",
+]
+_NEW_SCALER_STATE = "amp.grad_scaler._refresh_per_optimizer_state"
+
+# Pure functions, which a module or a scheduler may keep as attributes: the name in a file, and where
 # the function is found.
 FUNCTIONS: dict[str, str] = {
     **{
@@ -56,6 +67,11 @@ FUNCTIONS: dict[str, str] = {
         ]
     },
     **{f"timm.layers.activations.{n}": f"timm.layers.activations.{n}" for n in _TIMM_ACTIVATIONS},
+    **{f"torch.optim.{name}": f"torch.optim.{name}" for name in _SCHEDULES},
+    **{
+        f"{old}.{_NEW_SCALER_STATE}": f"torch.{_NEW_SCALER_STATE}"
+        for old in ("torch", "torch.cuda")
+    },
     "torchvision.ops.boxes.box_iou": "torchvision.ops.boxes.box_iou",
 }
 
@@ -126,4 +142,11 @@ RUN_CODE = (
     "torch.jit._script.ScriptModule",
     "torch.distributed.nn.api.remote_module._RemoteModule",
     "torch._dynamo.eval_frame.OptimizedModule",
+)
+
+# They make a class from code in the file.
+CLASS_MAKERS = (
+    "cloudpickle.cloudpickle._make_skeleton_class",
+    "cloudpickle.cloudpickle._make_skeleton_enum",
+    "dill._dill._create_type",
 )

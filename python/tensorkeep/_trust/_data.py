@@ -22,7 +22,7 @@ import uuid
 from typing import Any
 
 from tensorkeep._names import MISSING
-from tensorkeep._trust import _instances
+from tensorkeep._trust import _data_zones, _instances
 from tensorkeep._trust._recipe import Recipe, expect, expect_plain, python2_bytes, taking
 
 
@@ -39,6 +39,8 @@ def constant(name: str) -> Any:
 
 
 def _library_table(name: str) -> Any:
+    if name.startswith(("zoneinfo.", "pytz.", "dateutil.")):
+        return _data_zones
     try:
         if name.startswith("torch."):
             from tensorkeep._trust import _data_torch
@@ -56,7 +58,7 @@ def _library_table(name: str) -> Any:
 
 def _moment(cls: type[Any]) -> Recipe:
     def create(packed: Any, zone: Any = None) -> Any:
-        # A tzinfo other than a timezone exists only if the caller trusted its class.
+        # A tzinfo exists only if it is in these tables, or the caller trusted its class.
         zones = [zone] if issubclass(type(zone), datetime.tzinfo) else []
         expect(None if zones else zone, type(None))
         return cls(expect(python2_bytes(packed), bytes), *zones)

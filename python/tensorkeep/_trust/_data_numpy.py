@@ -69,6 +69,8 @@ def _expect_numbers(value: Any, *others: type[Any]) -> Any:
 
 def _dtype(state: Any, code: Any, align: Any = False, copy: Any = True) -> Any:
     aligned_struct = 0x80
+    if state is None:
+        state = (3, "", None, None, None, -1, -1, 0)
     _, order, subarray, names, fields, size, _, flags, *rest = expect(state, tuple)
     expect_plain((order, names, size, flags, rest))
     metadata = rest[0] if rest else None

@@ -226,6 +226,8 @@ def trusted_recipe(node: _core.Node, callee: Any = None) -> Recipe:
             setter(instance, state)
         elif hasattr(type(instance), "__setstate__"):
             instance.__setstate__(state)
+        elif state is instance:  # A dict whose items are its attributes.
+            object.__setattr__(instance, "__dict__", instance)
         else:
             set_attributes(instance, state)
 

@@ -8,17 +8,34 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import inspect
 from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from tensorkeep import _core
+from tensorkeep import _core, _torch_settings
 from tensorkeep._core import Node
-from tensorkeep._names import MISSING, class_attribute, inherits, is_class, look_up, owners
-from tensorkeep._trust import _data, _instances
+from tensorkeep._names import (
+    MISSING,
+    class_attribute,
+    dotted_name,
+    inherits,
+    is_class,
+    look_up,
+    owners,
+)
+from tensorkeep._trust import _data, _instances, _libraries
 from tensorkeep._trust._advice import untrusted
-from tensorkeep._trust._allowed import FUNCTIONS, HELPERS, HOOKS, KERNEL_LAYERS, METHODS, RUN_CODE
+from tensorkeep._trust._allowed import (
+    CLASS_MAKERS,
+    FUNCTIONS,
+    HELPERS,
+    HOOKS,
+    KERNEL_LAYERS,
+    METHODS,
+    RUN_CODE,
+)
 from tensorkeep._trust._opaque import opaque_name
 from tensorkeep._trust._recipe import Recipe
 from tensorkeep._trust._resolver import Refusal, Resolver
@@ -48,7 +65,12 @@ class Policy:
         unknown: Unknown = "raise",
         weights_only: bool = False,
         imports: Iterable[str] = (),
+        heeds_torch: bool = True,
     ) -> None:
+        """`heeds_torch` is whether this process's safe globals and environment count."""
+        self._heeds_torch = heeds_torch
+        self._is_forced = heeds_torch and _torch_settings.forces_weights_only()
+        weights_only = weights_only or self._is_forced
         if unknown not in ("raise", "keep"):
             raise ValueError(f'unknown must be "raise" or "keep", not {unknown!r}')
         self._names = Resolver((), rename) if weights_only else Resolver(trusted, rename, imports)
@@ -59,6 +81,16 @@ class Policy:
         self._hashed: set[int] = set()
         self._used_as_data: set[int] = set()
         self._methods: dict[type[Any], set[str]] = {}
+
+    @functools.cached_property
+    def _safe(self) -> dict[str, Any]:
+        """It is first needed after the imports, which may add to it."""
+        return _torch_settings.safe_globals() if self._heeds_torch else {}
+
+    @property
+    def takes_classes_as_code(self) -> bool:
+        """Whether a class that dill or cloudpickle stored is kept or run, and not looked up."""
+        return self._keep or self._names.trusts_any(CLASS_MAKERS)
 
     def expect(self, root: Node, cls: type[Any]) -> None:
         """Let `cls` stand in for a top-level class of the same name, unless that is still there."""
@@ -77,12 +109,16 @@ class Policy:
 
     def beyond_data(self, node: Node) -> set[str]:
         """The names in the value that are neither data nor trusted."""
+        if self._names.may_import:
+            found = _core.Audit(node)
+            self._import_for(found.references() + found.instances())
         return {
             name
             for name in _core.names_under(node)
             if not _data.recipe(name)
             and _data.constant(name) is MISSING
             and not self._names.is_trusted(name)
+            and name not in self._safe
         }
 
     def audit(self, root: Node) -> Plan:
@@ -124,8 +160,12 @@ class Policy:
         if (value := self._names.trusted(name)) is not MISSING:
             self._trusted.add(node.id)
             return value
+        if name in self._safe:
+            return self._safe[name]
         self._require_more_than_data(node)
         if name in FUNCTIONS and (value := look_up(FUNCTIONS[name])) is not MISSING:
+            return value.__func__ if type(value) is staticmethod else value
+        if (value := _libraries.annotation(name)) is not MISSING:
             return value
         owner, _, member = name.rpartition(".")
         if is_class(cls := self._names.find(owner)) and issubclass(cls, enum.Enum):
@@ -156,7 +196,13 @@ class Policy:
             return _instances.trusted_recipe(node, callee)
         if setter is None and (recipe := _data.recipe(node.name)):
             return recipe
+        if setter is None and node.name in self._safe:
+            if is_class(callee := self._safe[node.name]):
+                self._classes[node.id] = callee
+            return _instances.trusted_recipe(node, callee)
         self._require_more_than_data(node)
+        if recipe := _libraries.annotation_recipe(node):
+            return recipe
         if node.name == _GETATTR:
             return self._method_recipe(node)
         if node.name == _PARTIAL:
@@ -167,14 +213,15 @@ class Policy:
 
     def _require_more_than_data(self, node: Node) -> None:
         if self._weights_only:
-            raise Refusal(node.name, "is not data, and weights_only=True allows nothing else")
+            cause = _torch_settings.FORCE_WEIGHTS_ONLY if self._is_forced else "weights_only=True"
+            raise Refusal(node.name, f"is not data, and {cause} allows nothing else")
         if node.id in self._used_as_data:
             raise Refusal(node.name, _NOT_DATA)
 
     def _class(self, node: Node) -> type[Any]:
         """The node's class, if it is imported and of a kind that can be made without its code."""
         name = self._names.current_name(str(node.name))
-        cls = look_up(name) if name in HELPERS | HOOKS else MISSING
+        cls = look_up(name) if name in HELPERS | HOOKS else _libraries.listed_class(name)
         if cls is MISSING:
             cls = self._names.imported(str(node.name), str(node.module))
         if not is_class(cls):
@@ -185,7 +232,7 @@ class Policy:
             raise Refusal(
                 name, f"is not a module, tensor, dataclass, NamedTuple or enum. {_TRUST_IT}"
             )
-        if name not in HOOKS and (objection := _objection(cls)):
+        if name not in HOOKS and not _libraries.kind_of(cls) and (objection := _objection(cls)):
             raise Refusal(name, f"{objection}. {_TRUST_IT}")
         return cls
 
@@ -196,12 +243,16 @@ class Policy:
         if kind == "tensor" or node.state_setter or (constructed and kind != "enum"):
             raise Refusal(name, f"is rebuilt by calling its constructor. {_TRUST_IT}")
         self._check_use(node, cls, name)
+        if kind == "config" and (resolver := _libraries.foreign_resolver(node)):
+            raise Refusal(name, f"calls the resolver {resolver!r} when it is read. {_TRUST_IT}")
         self._classes[node.id] = cls
         return _RECIPE_MAKERS[str(kind)](cls)
 
     def _tensor_recipe(self, node: Node) -> Recipe:
         name = node.name or "torch.Tensor"
         cls = self._names.trusted(name)
+        if cls is MISSING and node.name:
+            cls = self._safe.get(name, MISSING)
         trusted = cls is not MISSING
         if not trusted and node.name:
             self._require_more_than_data(node)
@@ -240,6 +291,12 @@ class Policy:
                 raise Refusal
             cls = self._classes.get(target.id)
             function = class_attribute(cls, method) if cls else MISSING
+            if (
+                cls
+                and f"{dotted_name(cls)}.{method}" in FUNCTIONS
+                and type(function) is staticmethod
+            ):
+                return Recipe(lambda *_: function.__func__)  # It was a method in older versions.
             if target.id in self._refused or (cls and type(function) is FunctionType):
                 name = f"{self._names.current_name(str(target.name))}.{method}"
                 allowed = is_listed and cls and inherits(cls, "torch.nn.Module")
@@ -286,6 +343,9 @@ _RECIPE_MAKERS = {
     "dataclass": _instances.plain_recipe,
     "helper": _instances.plain_recipe,
     "hook": _instances.hook_recipe,
+    "optimizer": _libraries.optimizer_recipe,
+    "settings": _instances.plain_recipe,
+    "config": _libraries.config_recipe,
 }
 
 
@@ -300,7 +360,7 @@ def _kind(cls: type[Any], name: str) -> str | None:
         # A callable one would be a function with the file's arguments.
         "dataclass": bool(owners(cls, "__dataclass_fields__")) and not owners(cls, "__call__"),
     }
-    return next((kind for kind, applies in kinds.items() if applies), None)
+    return _libraries.kind_of(cls) or next((kind for kind, fits in kinds.items() if fits), None)
 
 
 def _objection(cls: type[Any]) -> str | None:

@@ -88,6 +88,9 @@ class Resolver:
         found = self.find(name)
         return found is not MISSING and any(found is value for value in self._trusted.values())
 
+    def trusts_any(self, names: Iterable[str]) -> bool:
+        return bool(self._trusted) and any(map(self.is_trusted, names))
+
     def trusted(self, name: str) -> Any:
         """What `name` stands for if the caller trusts it, importing it if need be, or MISSING."""
         if not self._trusted or not self.is_trusted(name):

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <regex>
 
 #include <fmt/format.h>
 
@@ -72,12 +73,45 @@ std::size_t simplify_instance(Object& object, Graph& graph) {
 }
 
 // dill names the built-in types through a table of its own.
-void simplify_dill_type(Node& node, const Node& argument) {
+void simplify_dill_type(Node& node, std::string name, Graph& graph) {
   constexpr auto kTypes = std::to_array<std::string_view>(
       {"bool", "bytearray", "bytes", "complex", "dict", "float", "frozenset", "int", "list",
-       "object", "range", "set", "slice", "str", "tuple"});
-  const auto* text = argument.as<Text>();
-  if (text && std::ranges::count(kTypes, text->utf8) > 0) node.set(Name{"builtins", text->utf8});
+       "object", "range", "set", "slice", "str", "tuple", "type"});
+  if (name == "SliceType") name = "slice";
+  if (std::ranges::count(kTypes, name) > 0) node.set(Name{"builtins", name});
+  if (name == "PartialType") node.set(Name{"functools", "partial"});
+  if (name == "NoneType") {
+    node.set(Object{.callee = graph.add(Name{"builtins", "type"}),
+                    .args = graph.add(Tuple{{graph.add(None{})}})});
+  }
+}
+
+// It saves a few values as the source that makes them.
+void simplify_dill_source(Node& node, const std::string& source, Graph& graph) {
+  static const std::regex kRange(R"(range\((-?\d{1,18}), (-?\d{1,18})(?:, (-?\d{1,18}))?\))");
+  std::smatch numbers;
+  if (source == "Ellipsis" || source == "NotImplemented") return node.set(Name{"builtins", source});
+  if (!std::regex_match(source, numbers, kRange)) return;
+  Tuple args;
+  for (std::size_t i = 1; i < numbers.size(); ++i)
+    args.items.push_back(graph.add(std::int64_t{numbers[i].matched ? std::stoll(numbers[i]) : 1}));
+  node.set(
+      Object{.callee = graph.add(Name{"builtins", "range"}), .args = graph.add(std::move(args))});
+}
+
+void simplify_dill_call(Node& node, Graph& graph) {
+  constexpr std::size_t kLongest = 100;
+  const std::string function = node.as<Object>()->callee_name()->qualname;
+  const Items args = node.as<Object>()->arguments();
+  if (args.size() == 1 && args[0]->is<Text>() && args[0]->as<Text>()->utf8.size() < kLongest) {
+    if (function == "_load_type") simplify_dill_type(node, args[0]->as<Text>()->utf8, graph);
+    if (function == "_eval_repr") simplify_dill_source(node, args[0]->as<Text>()->utf8, graph);
+  }
+  // (NumPy's own function, its arguments, the state, the attributes of a subclass)
+  if (function == "_create_array" && args.size() == 4 && args[0]->is<Name>() &&
+      args[1]->is<Tuple>() && args[3]->is<None>()) {
+    node.set(Object{.callee = args[0], .args = args[1], .state = args[2]});
+  }
 }
 
 }  // namespace
@@ -134,8 +168,10 @@ std::size_t simplify_python_type(Node& node, Graph& graph) {
     node.set(python3_name(outer.module, outer.qualname + "." + args[1]->as<Text>()->utf8));
     return node.as<Name>()->qualname.size();
   }
-  if (name->is("dill._dill", "_load_type") && args.size() == 1) simplify_dill_type(node, *args[0]);
-  if (!node.is<Object>()) return 0;
+  if (name->module == "dill._dill" || name->module == "dill.dill") {
+    simplify_dill_call(node, graph);
+    return 0;
+  }
   return name->is("copyreg", "_reconstructor") ? simplify_instance(object, graph) : 0;
 }
 

@@ -331,7 +331,8 @@ class PickleMachine {
     } else if (object && !object->state) {
       object->state = state;
       simplify(top());
-    } else {
+    } else if (!top().is<Tensor>() || !hooks_.set_tensor_state ||
+               !hooks_.set_tensor_state(*top().as<Tensor>(), *state)) {
       throw FormatError(
           "the pickle sets the state of a class, of a plain value, or of one object "
           "twice, which no ordinary pickle does");

@@ -13,6 +13,8 @@ struct PickleHooks {
   std::function<Node*(Node& id)> persistent_load{};
   /// May replace an Object by what it stands for. Called when one is made, and when it gets state.
   std::function<void(Node&)> simplify{};
+  /// Applies state to a Tensor that `simplify` made. Returns whether it was of a known form.
+  std::function<bool(Tensor&, const Node& state)> set_tensor_state{};
   /// Of the pickle that this one is inside. Without it, this one has a budget of its own.
   Budget* budget = nullptr;
 };

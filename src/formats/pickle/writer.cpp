@@ -190,11 +190,15 @@ void PickleWriter::python2_string(std::string_view bytes) {
 void PickleWriter::bytes(std::string_view data) {
   Slot* slot = data.size() < kShortString ? &bytes_slots_[data] : nullptr;
   if (slot && recall(*slot)) return;
+  unique_bytes(data);
+  if (slot) remember(*slot);
+}
+
+void PickleWriter::unique_bytes(std::string_view data) {
   call("_codecs", "encode", [&] {
     unique_text(latin1_to_utf8(data));
     text("latin1");
   });
-  if (slot) remember(*slot);
 }
 
 void PickleWriter::name(std::string_view module, std::string_view qualname) {

@@ -37,11 +37,13 @@ class PickleWriter {
   void boolean(bool value) { op(value ? Op::NewTrue : Op::NewFalse); }
   void integer(std::int64_t value);
   void integers(const Shape& values);
-  /// The text and the name are remembered by content, so they must outlive the writer.
+  /// These three are remembered by content, so they must outlive the writer.
   void text(std::string_view utf8);
   void name(std::string_view module, std::string_view qualname);
-  /// Text that occurs once, and need not outlive the call.
+  void bytes(std::string_view data);
+  /// The same for what occurs once, and need not outlive the call.
   void unique_text(std::string_view utf8);
+  void unique_bytes(std::string_view data);
 
   /// A tuple of whatever `members` writes.
   template <class Members>
@@ -80,7 +82,6 @@ class PickleWriter {
 
   void big_integer(std::string_view bytes);
   void python2_string(std::string_view bytes);
-  void bytes(std::string_view data);
   void write_tuple(const Items& items);
   void write_set(const Set& set);
   void write_object(const Node& node, const Object& object);

@@ -42,6 +42,7 @@ constexpr auto kDTypeNames = std::to_array<std::pair<DType, std::string_view>>({
 // tool that rewrites the file may keep our keys, but will not keep these spaces.
 constexpr std::string_view kFirstMark = R"({"__metadata__":{ "tensorkeep":")";
 constexpr std::string_view kVersion = "1";
+constexpr std::string_view kVersionWithArrays = "2";
 constexpr std::string_view kSecondMark = R"(","tensorkeep.header" :")";
 constexpr std::size_t kLengthBytes = 8;
 constexpr std::size_t kVersionAt = kLengthBytes + kFirstMark.size();
@@ -167,17 +168,17 @@ class Collector final : public nlohmann::json::json_sax_t {
     }
     const auto* known =
         std::ranges::find(kDTypeNames, dtype_name, &decltype(kDTypeNames)::value_type::second);
-    if (known == kDTypeNames.end()) {
-      throw FormatError(fmt::format("{} has the dtype {}, which torch does not have",
-                                    in_quotes(name_), in_quotes(dtype_name)));
-    }
     // The format counts four-bit floats one by one, and torch in pairs.
-    if (known->first == DType::Float4E2M1FNx2) {
-      if (shape->empty() || shape->back() % 2 != 0) {
-        throw FormatError(in_quotes(name_) + " has rows of an odd number of four-bit floats");
-      }
-      shape->back() /= 2;
+    const bool is_packed = known != kDTypeNames.end() && known->first == DType::Float4E2M1FNx2;
+    if (known == kDTypeNames.end() || (is_packed && (shape->empty() || shape->back() % 2 != 0))) {
+      header_.entries.push_back({.name = name_,
+                                 .shape = std::move(*shape),
+                                 .begin = static_cast<std::uint64_t>(offsets[0]),
+                                 .size = static_cast<std::uint64_t>(offsets[1] - offsets[0]),
+                                 .unknown_dtype = dtype_name});
+      return;
     }
+    if (is_packed) shape->back() /= 2;
     std::uint64_t size = info(known->first).size;
     bool overflow = false;
     for (const std::int64_t extent : *shape)
@@ -230,7 +231,8 @@ bool is_start(std::string_view head) {
 }
 
 std::string write_header(const Header& header) {
-  std::string out = fmt::format("{:8}{}{}{}{:8}\"", "", kFirstMark, kVersion, kSecondMark, "");
+  std::string out = fmt::format("{:8}{}{}{}{:8}\"", "", kFirstMark,
+                                header.has_arrays ? kVersionWithArrays : kVersion, kSecondMark, "");
   Metadata metadata = header.metadata;
   metadata.try_emplace("format", "pt");
   for (const auto& [key, value] : metadata) {
@@ -264,7 +266,7 @@ Header parse_header(std::string_view bytes, bool verify) {
   };
   const bool is_ours = has(kLengthBytes, kFirstMark) || has(kSecondMarkAt, kSecondMark);
   if (is_ours && verify && !has(kCrcAt, header_crc(bytes))) damaged("it fails its checksum");
-  if (is_ours && !has(kVersionAt, kVersion)) {
+  if (is_ours && !has(kVersionAt, kVersion) && !has(kVersionAt, kVersionWithArrays)) {
     throw FormatError("a newer tensorkeep wrote it",
                       "Upgrade tensorkeep, or read its tensors with safetensors");
   }

@@ -23,6 +23,7 @@ struct Entry {
   std::uint64_t begin = 0;  ///< From the end of the header.
   std::uint64_t size = 0;
   std::optional<Checksums> checksums{};
+  std::string unknown_dtype{};  ///< The file's name for it, if torch has no such dtype.
 };
 
 struct Header {
@@ -31,6 +32,7 @@ struct Header {
   /// The pickles that rebuild the value, or empty if the last entry has them. None if the file is
   /// not as we wrote it.
   std::optional<std::string> structure{};
+  bool has_arrays = false;  ///< Whether the structure has NumPy arrays, which version 1 cannot.
 };
 
 /// Whether the format can hold a tensor of this dtype and rank as it is.

@@ -40,6 +40,18 @@ std::uint64_t check_layout(const std::vector<Entry>& entries) {
   return end;
 }
 
+Tensor tensor_of(Entry& entry, const SourcePtr& source, std::uint64_t start, Graph& graph) {
+  StoragePtr storage = std::make_shared<SourceStorage>(
+      source, [at = start + entry.begin] { return at; }, entry.size, "its data", entry.checksums);
+  if (!entry.unknown_dtype.empty())
+    return tensor_of_unknown_dtype(graph, entry.unknown_dtype, entry.shape, std::move(storage));
+  Shape strides = contiguous_strides(entry.shape);
+  return {.dtype = entry.dtype,
+          .shape = std::move(entry.shape),
+          .strides = std::move(strides),
+          .storage = std::move(storage)};
+}
+
 // (strides, conjugated, negated): how the values of `entry` lay in the storage that was saved.
 StoragePtr as_saved(Tensor entry, const Node& layout) {
   const Items* fields = sequence_of(layout);
@@ -97,34 +109,32 @@ Node* rebuild(std::string structure, const std::vector<Tensor>& entries, std::ve
 
 }  // namespace
 
-File read_safetensors(const SourcePtr& source, bool verify) {
+File read_safetensors(const SourcePtr& source, const ReadOptions& options) {
   const std::uint64_t start = 8 + get<std::uint64_t>(source->read_string(0, 8), 0);
   source->require(0, start);
   if (start > limits::kHeaderBytes) {
     throw FormatError(fmt::format("its header takes {}, which is past the limit of {}",
                                   human_bytes(start), human_bytes(limits::kHeaderBytes)));
   }
-  safetensors::Header header = safetensors::parse_header(source->read_string(0, start), verify);
+  safetensors::Header header =
+      safetensors::parse_header(source->read_string(0, start), options.verify);
   const std::uint64_t data_size = check_layout(header.entries);
-  source->require(start, data_size);
+  if (!options.salvage || data_size > INT64_MAX / 2) require_data(*source, start, data_size);
 
   // The order in which the stock reader gives them.
   if (!header.structure) std::ranges::stable_sort(header.entries, {}, &Entry::begin);
+  File file{.format = Format::Safetensors,
+            .has_checksums = header.structure.has_value(),
+            .size = std::min(start + data_size, source->size()),
+            .metadata = std::move(header.metadata)};
   std::vector<Tensor> tensors;
   tensors.reserve(header.entries.size());
   for (Entry& entry : header.entries) {
-    Tensor& tensor =
-        tensors.emplace_back(Tensor{.dtype = entry.dtype, .shape = std::move(entry.shape)});
-    tensor.strides = contiguous_strides(tensor.shape);
-    tensor.storage = std::make_shared<SourceStorage>(
-        source, [at = start + entry.begin] { return at; }, entry.size, "its data", entry.checksums);
-    check_bounds(tensor);
+    if (header.structure && !entry.unknown_dtype.empty()) malformed_structure();
+    tensors.push_back(tensor_of(entry, source, start, file.graph));
+    check_bounds(tensors.back());
   }
 
-  File file{.format = Format::Safetensors,
-            .has_checksums = header.structure.has_value(),
-            .size = start + data_size,
-            .metadata = std::move(header.metadata)};
   std::uint64_t unclaimed = data_size;
   for (const Entry& entry : header.entries) unclaimed -= entry.size;
   if (unclaimed > 0) file.unused.push_back(stray_bytes(unclaimed, "between its tensors"));

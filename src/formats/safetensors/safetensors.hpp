@@ -6,7 +6,7 @@
 namespace tensorkeep {
 
 /// A file of ours gives the value that was saved. Any other gives a dict of its tensors.
-File read_safetensors(const SourcePtr& source, bool verify);
+File read_safetensors(const SourcePtr& source, const ReadOptions& options);
 
 void write_safetensors(Node& root, const Metadata& metadata, const SinkOpener& open);
 

@@ -57,11 +57,11 @@ class Layouter {
       if (cover && !as_stored.back())
         layouts.pairs.emplace_back(scratch_.add(key), layout_of(*cover));
     }
-    const TorchPickle value =
-        write_torch_pickle(root, uses, [&](std::size_t key, const Tensor& tensor) {
-          return as_stored[key] && is_bare(tensor) && tensor.device == "cpu" &&
-                 is_same_view(tensor, *as_stored[key]);
-        });
+    const auto is_whole = [&](std::size_t key, const Tensor& tensor) {
+      return as_stored[key] && is_bare(tensor) && tensor.device == "cpu" &&
+             is_same_view(tensor, *as_stored[key]);
+    };
+    const TorchPickle value = write_torch_pickle(root, uses, {.is_whole = is_whole});
     for (const StoragePtr& storage : std::span(value.storages).subspan(uses.size()))
       add_bytes("storage", storage);
     for (const Tensor* view : other_views_) add_values(*view);
@@ -102,6 +102,7 @@ class Layouter {
   /// Returns the view whose entry stands for the storage, or null if that is an entry of bytes.
   const Tensor* add_storage(const StorageUse& use) {
     const Tensor& first = *use.tensors.front()->as<Tensor>();
+    header_.has_arrays |= first.is_array();
     if (is_whole_buffer(use) && can_be_entry(first) && names_.contains(&first)) {
       add_values(first);
       return &first;

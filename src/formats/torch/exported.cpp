@@ -6,6 +6,7 @@
 #include "base/json.hpp"
 #include "base/limits.hpp"
 #include "formats/torch/files.hpp"
+#include "formats/zipped.hpp"
 #include "tensorkeep/context.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
@@ -40,7 +41,7 @@ std::optional<std::string> find_folder(const ZipReader& zip) {
 }
 
 /// By the numbers of ScalarType in torch's export schema.
-DType dtype_numbered(std::int64_t number) {
+std::optional<DType> dtype_numbered(std::int64_t number) {
   static const std::map<std::int64_t, DType> kDTypes{
       {1, DType::UInt8},           {2, DType::Int8},
       {3, DType::Int16},           {4, DType::Int32},
@@ -54,8 +55,7 @@ DType dtype_numbered(std::int64_t number) {
       {33, DType::Float8E8M0FNU},  {34, DType::UInt32},
       {35, DType::UInt64}};
   const auto found = kDTypes.find(number);
-  if (found == kDTypes.end()) throw FormatError(fmt::format("it has the unknown dtype {}", number));
-  return found->second;
+  return found == kDTypes.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::int64_t integer(const json& value) {
@@ -79,8 +79,8 @@ std::string device_in(const json& device) {
 
 class ExportReader {
  public:
-  ExportReader(const ZipReader& zip, bool verify, File& file)
-      : zip_(zip), verify_(verify), file_(file) {}
+  ExportReader(const ZipReader& zip, const ReadOptions& options, File& file)
+      : zip_(zip), options_(options), file_(file) {}
 
   Node* read_old_layout() {
     const Record* constants = find_old_layout(zip_, "constants");
@@ -156,7 +156,14 @@ class ExportReader {
     if (integer(meta.at("layout")) != kStrided) throw FormatError("it is not a strided tensor");
     StoragePtr& storage = storages_[&record];
     if (!storage) storage = zip_.open(record);
-    Tensor tensor{.dtype = dtype_numbered(integer(meta.at("dtype"))),
+    const std::optional<DType> dtype = dtype_numbered(integer(meta.at("dtype")));
+    if (!dtype) {
+      const Tensor unknown = tensor_of_unknown_dtype(
+          file_.graph, "number " + meta.at("dtype").dump(), sizes(meta.at("sizes")), storage);
+      check_bounds(unknown);
+      return unknown;
+    }
+    Tensor tensor{.dtype = *dtype,
                   .requires_grad = meta.at("requires_grad").get<bool>(),
                   .is_parameter = payload.at("is_param").get<bool>(),
                   .shape = sizes(meta.at("sizes")),
@@ -179,7 +186,7 @@ class ExportReader {
     if (record.size == 0) return root = file_.graph.add(Dict{});
     const StoragePtr content = zip_.open(record);
     File inner = with_context([&] { return "record " + in_quotes(record.name); },
-                              [&] { return read_saved_zip(storage_source(content), verify_); });
+                              [&] { return read_saved_zip(storage_source(content), options_); });
     file_.has_checksums &= inner.has_checksums;
     file_.unused.push_back({record.name, content});
     return root = Copier(file_.graph).copy(inner.root());
@@ -202,7 +209,7 @@ class ExportReader {
   }
 
   const ZipReader& zip_;
-  bool verify_;
+  const ReadOptions& options_;
   File& file_;
   std::map<const Record*, StoragePtr> storages_;
   std::map<const Record*, Node*> nested_;
@@ -214,12 +221,14 @@ bool is_exported(const ZipReader& zip) {
   return find_old_layout(zip, "state_dict") || find_folder(zip);
 }
 
-Node* read_exported(const ZipReader& zip, bool verify, File& file) {
-  ExportReader reader(zip, verify, file);
+void read_exported(const ZipReader& zip, const ReadOptions& options, File& file) {
+  ExportReader reader(zip, options, file);
   const std::optional<std::string> folder = find_folder(zip);
-  if (folder && is_big_endian(zip, *folder))
+  const Record* order = folder ? zip.find(*folder + "byteorder") : nullptr;
+  if (order && zip.read(*order) != "little")
     throw FormatError("it is a .pt2 from a big-endian machine");
-  return folder ? reader.read_programs(*folder) : reader.read_old_layout();
+  file.format = Format::Exported;
+  file.graph.set_root(folder ? reader.read_programs(*folder) : reader.read_old_layout());
 }
 
 }  // namespace tensorkeep

@@ -6,28 +6,27 @@
 // The readers and the writer behind read_file() and write_file().
 namespace tensorkeep {
 
-/// Whether the file starts as any zip does, or as one that torch wrote.
-bool starts_as_zip(std::string_view head);
-bool starts_as_torch_zip(std::string_view head);
+/// Where the records are, if it is what torch.save has written since torch 1.6, or TorchScript.
+std::optional<std::string> find_saved_folder(const ZipReader& zip);
 
-/// What torch.save has written since torch 1.6, and TorchScript archives.
-File read_saved_zip(const SourcePtr& source, bool verify);
+/// Gives `file` the value of such a zip.
+void read_saved(ZipReader& zip, const ReadOptions& options, File& file);
 
-/// The same, or what torch.export.save writes.
-File read_torch_zip(const SourcePtr& source, bool verify);
-
-bool is_big_endian(const ZipReader& zip, const std::string& folder);
+/// The same for the files that unzipping one leaves, which have no checksums.
+File read_unzipped(const Directory& folder, const ReadOptions& options);
 
 bool is_exported(const ZipReader& zip);
 
-/// Adds the state dict of an exported program to `file`, and returns it.
-Node* read_exported(const ZipReader& zip, bool verify, File& file);
+/// Gives `file` the state dict of an exported program.
+void read_exported(const ZipReader& zip, const ReadOptions& options, File& file);
 
 void write_torch_zip(Node& root, const Metadata& metadata, const SinkOpener& open);
 
 /// What torch.save wrote before that, and what pickle.dump writes.
 /// Neither has checksums.
-File read_pickle_stream(const SourcePtr& source, bool verify);
+File read_pickle_stream(const SourcePtr& source, const ReadOptions& options);
+
+void write_legacy(Node& root, const Metadata& metadata, const SinkOpener& open);
 
 /// Whether the file starts with the magic number of a legacy file, in any protocol.
 bool has_legacy_magic(std::string_view head);

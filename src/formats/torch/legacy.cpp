@@ -7,6 +7,7 @@
 #include "formats/pickle/reader.hpp"
 #include "formats/torch/files.hpp"
 #include "formats/torch/pickle.hpp"
+#include "io/file_plan.hpp"
 #include "io/source_storage.hpp"
 #include "tensorkeep/text.hpp"
 
@@ -26,7 +27,7 @@ struct Placement {
   std::string key;
   std::uint64_t size = 0;
   std::uint64_t count = 0;
-  std::uint64_t offset = 0;
+  std::uint64_t offset = UINT64_MAX / 2;  ///< Until it is known, past the end of any file.
   std::atomic<bool> checked = false;
 };
 
@@ -44,7 +45,8 @@ StoragePtr storage_at(const SourcePtr& source, const std::shared_ptr<Placement>&
 }
 
 /// Adds the file's value to `graph`. Returns it, and where the file ends.
-std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& graph, Budget& budget) {
+std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& graph, Budget& budget,
+                                            bool salvage = false) {
   Cursor input(*source);
   Graph framing;
   const auto* magic = read_pickle(input, framing, {.budget = &budget})->as<BigInt>();
@@ -65,7 +67,13 @@ std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& grap
   };
   Node* root = read_torch_pickle(input, graph, {.open_storage = open_storage, .budget = &budget});
 
-  const Items* keys = sequence_of(*read_pickle(input, framing, {.budget = &budget}));
+  const Items* keys = nullptr;
+  try {
+    keys = sequence_of(*read_pickle(input, framing, {.budget = &budget}));
+  } catch (const CorruptError&) {
+    if (!salvage) throw;
+    return {root, source->size()};
+  }
   if (!keys || keys->size() != unplaced.size())
     throw CorruptError("its list of storages is damaged");
   std::uint64_t end = input.position();
@@ -73,11 +81,12 @@ std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& grap
     const auto entry = unplaced.extract(storage_key(*key));
     if (entry.empty()) throw CorruptError("its list of storages is damaged");
     Placement& place = *entry.mapped();
-    source->require(end, 8 + place.size);
+    if (salvage && end > source->size()) break;
+    if (!salvage) require_data(*source, end, 8 + place.size);
     place.offset = end + 8;
     end = place.offset + place.size;
   }
-  return {root, end};
+  return {root, std::min(end, source->size())};
 }
 
 }  // namespace
@@ -95,7 +104,7 @@ bool has_legacy_magic(std::string_view head) {
   return at(4, kMagic) || at(13, kMagic) || at(1, kMagicInDecimal);
 }
 
-File read_pickle_stream(const SourcePtr& source, bool /*verify*/) {
+File read_pickle_stream(const SourcePtr& source, const ReadOptions& options) {
   File file{.format = has_legacy_magic(head_of(*source)) ? Format::TorchLegacy : Format::Pickle};
   Budget budget(source->size());
 
@@ -118,7 +127,7 @@ File read_pickle_stream(const SourcePtr& source, bool /*verify*/) {
 
   Node* root = nullptr;
   if (file.format == Format::TorchLegacy) {
-    std::tie(root, file.size) = read_legacy(source, file.graph, budget);
+    std::tie(root, file.size) = read_legacy(source, file.graph, budget, options.salvage);
   } else {
     Cursor input(*source);
     root = read_torch_pickle(input, file.graph, {.on_object = open_embedded, .budget = &budget});
@@ -126,6 +135,35 @@ File read_pickle_stream(const SourcePtr& source, bool /*verify*/) {
   }
   file.graph.set_root(root);
   return file;
+}
+
+void write_legacy(Node& root, const Metadata& metadata, const SinkOpener& open) {
+  if (!metadata.empty()) throw UnsavableError("the legacy format has no place for metadata");
+  const TorchPickle value =
+      write_torch_pickle(root, without_arrays(compact(root)), {.is_legacy = true});
+  Graph framing;
+  const auto pickled = [&](auto content) {
+    return write_torch_pickle(*framing.add(std::move(content)), {}).bytes;
+  };
+  List keys;
+  for (const auto& [key, elements] : value.counts)
+    keys.items.push_back(framing.text(std::to_string(key)));
+
+  FilePlan plan;
+  plan.append(pickled(BigInt{std::string(kMagic)}) + pickled(kVersion));
+  plan.append(pickled(Dict{{{framing.text("protocol_version"), framing.add(kVersion)},
+                            {framing.text("little_endian"), framing.add(true)}}}));
+  plan.append(value.bytes);
+  plan.append(pickled(std::move(keys)));
+  for (const auto& [key, elements] : value.counts) {
+    std::string count;
+    put(count, elements);
+    plan.append(count);
+    plan.append_payload(value.storages[key]);
+  }
+  const std::unique_ptr<Sink> sink = open();
+  plan.write(*sink);
+  sink->commit();
 }
 
 }  // namespace tensorkeep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -35,13 +36,19 @@ std::string storage_key(const Node& key);
 
 struct TorchPickle {
   std::string bytes;
-  std::vector<StoragePtr> storages;  ///< The key of each is its index.
+  std::vector<StoragePtr> storages;             ///< The key of each is its index.
+  std::map<std::size_t, std::uint64_t> counts;  ///< If it is legacy, their sizes in elements.
 };
 
-/// `uses` are the storages_of() `root`, and give the keys. A tensor for which `is_whole(key,
-/// tensor)` holds is written as its key alone. Throws UnsavableError if a load would refuse it.
-TorchPickle write_torch_pickle(
-    Node& root, const std::vector<StorageUse>& uses,
-    const std::function<bool(std::size_t, const Tensor&)>& is_whole = {});
+struct TorchPickleStyle {
+  /// A tensor for which this holds is written as its storage's key alone.
+  std::function<bool(std::size_t key, const Tensor&)> is_whole{};
+  bool is_legacy = false;
+};
+
+/// `uses` are the storages_of() `root`, and give the keys. A NumPy array that is left out of them
+/// is written into the pickle, as NumPy does. Throws UnsavableError if a load would refuse it.
+TorchPickle write_torch_pickle(Node& root, const std::vector<StorageUse>& uses,
+                               const TorchPickleStyle& style = {});
 
 }  // namespace tensorkeep

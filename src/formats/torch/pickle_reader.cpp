@@ -5,6 +5,7 @@
 #include "formats/torch/pickle.hpp"
 #include "formats/torch/types.hpp"
 #include "tensorkeep/text.hpp"
+#include "value/numpy.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -61,6 +62,13 @@ class StorageIds {
   ScratchMap<std::string, StoragePtr> storages_;
 };
 
+// It writes an array's bytes between two instructions, where they would look like damage.
+void refuse_joblib(const Name* callee) {
+  if (!callee || !callee->module.ends_with("joblib.numpy_pickle")) return;
+  throw FormatError("it is a joblib file, which tensorkeep does not read",
+                    "If you trust it, open it with joblib.load");
+}
+
 }  // namespace
 
 std::string storage_key(const Node& key) {
@@ -80,11 +88,20 @@ Node* read_torch_pickle(Cursor& input, Graph& graph, const TorchPickleHooks& tor
                                                 : ids.load(id);
     };
   }
+  Items arrays;
   hooks.simplify = [&](Node& node) {
+    const Name* callee = node.as<Object>()->callee_name();
+    refuse_joblib(callee);
+    if (is_numpy(callee, "_reconstruct") || is_numpy(callee, "_frombuffer"))
+      arrays.push_back(&node);
     simplify_tensor(node, graph);
     if (torch_hooks.on_object && node.is<Object>()) torch_hooks.on_object(node);
   };
-  return read_pickle(input, graph, hooks);
+  hooks.set_tensor_state = set_old_parameter_state;
+  Budget own_budget(input.remaining());
+  Node* root = read_pickle(input, graph, hooks);
+  arrays_to_tensors(arrays, *root, torch_hooks.budget ? *torch_hooks.budget : own_budget);
+  return root;
 }
 
 }  // namespace tensorkeep

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "base/scratch.hpp"
 #include "formats/pickle/writer.hpp"
@@ -6,7 +7,9 @@
 #include "formats/torch/pickle.hpp"
 #include "formats/torch/types.hpp"
 #include "tensorkeep/error.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/compact.hpp"
+#include "value/numpy.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep {
@@ -17,10 +20,7 @@ constexpr std::string_view kJaggedModule = "torch.nested._internal.nested_tensor
 
 class TorchPickler final : public PickleWriter {
  public:
-  using IsWhole = std::function<bool(std::size_t, const Tensor&)>;
-
-  TorchPickler(const std::vector<StorageUse>& uses, IsWhole is_whole)
-      : is_whole_(std::move(is_whole)) {
+  TorchPickler(const std::vector<StorageUse>& uses, const TorchPickleStyle& style) : style_(style) {
     slots_.reserve(uses.size());
     for (const StorageUse& use : uses) {
       const DType dtype = use.tensors.front()->as<Tensor>()->dtype;
@@ -31,7 +31,10 @@ class TorchPickler final : public PickleWriter {
     }
   }
 
-  std::vector<StoragePtr> take_storages() { return std::move(storages_); }
+  TorchPickle run(const Node& root) {
+    std::string bytes = dump(root);
+    return {std::move(bytes), std::move(storages_), std::move(counts_)};
+  }
 
  private:
   struct StorageSlot {
@@ -41,7 +44,12 @@ class TorchPickler final : public PickleWriter {
   };
 
   void write_tensor(const Tensor& tensor) override {
-    if (is_whole_ && tensor.storage && is_whole_(slot_of(tensor).key, tensor)) {
+    if (tensor.is_array()) return write_array(tensor);
+    if (tensor.layout == Layout::Unknown) {
+      throw UnsavableError("it has a tensor of the unknown dtype " + in_quotes(dtype_name(tensor)),
+                           "Exclude that one");
+    }
+    if (style_.is_whole && tensor.storage && style_.is_whole(slot_of(tensor).key, tensor)) {
       integer(static_cast<std::int64_t>(slot_of(tensor).key));
       return op(Op::BinPersId);
     }
@@ -53,6 +61,44 @@ class TorchPickler final : public PickleWriter {
       empty_ordered_dict();
       if (tensor.attributes) write(*tensor.attributes);
     });
+  }
+
+  void write_array(Tensor array) {
+    const bool is_old = std::exchange(array.array, ArrayKind::None) == ArrayKind::Numpy1;
+    if (slots_.contains(array.storage.get()))
+      return call("numpy", "asarray", [&] { write_tensor(array); });
+    call(is_old ? "numpy.core.multiarray" : "numpy._core.multiarray", "_reconstruct", [&] {
+      name("numpy", "ndarray");
+      integers({0});
+      bytes("b");
+    });
+    const bool is_fortran = !is_row_major(array) && array.strides == fortran_strides(array.shape);
+    tuple([&] {
+      integer(1);
+      integers(array.shape);
+      write_array_dtype(array.dtype);
+      boolean(is_fortran);
+      unique_bytes(read_verified(is_fortran ? array.storage : row_major(array)));
+    });
+    op(Op::Build);
+  }
+
+  // Its state is (version, byte order, subarray, names, fields, size, alignment, flags).
+  void write_array_dtype(DType dtype) {
+    const std::optional<std::string_view> code = code_of_dtype(dtype);
+    if (!code) throw UnsavableError("NumPy has no dtype " + std::string(info(dtype).name));
+    call("numpy", "dtype", [&] {
+      text(*code);
+      boolean(false);
+      boolean(true);
+    });
+    tuple([&] {
+      integer(3);
+      text(info(dtype).size == 1 ? "|" : "<");
+      for (int field = 0; field < 3; ++field) op(Op::None);
+      for (const int field : {-1, -1, 0}) integer(field);
+    });
+    op(Op::Build);
   }
 
   void write_instance(const Tensor& tensor, const Node* state) {
@@ -193,6 +239,13 @@ class TorchPickler final : public PickleWriter {
 
   void write_storage_id(StorageSlot slot, DType dtype, std::string_view device) {
     const auto storage_class = slot.typed ? storage_class_of(dtype) : std::nullopt;
+    const std::uint64_t count =
+        storages_[slot.key]->size() / (storage_class ? info(dtype).size : 1);
+    if (style_.is_legacy && !storage_class) {
+      throw UnsavableError("torch could not load its " + std::string(info(dtype).name) +
+                           " tensors from the legacy format");
+    }
+    if (style_.is_legacy) counts_[slot.key] = count;
     tuple([&] {
       text("storage");
       if (storage_class) {
@@ -202,15 +255,16 @@ class TorchPickler final : public PickleWriter {
       }
       unique_text(std::to_string(slot.key));
       text(device);
-      integer(static_cast<std::int64_t>(storages_[slot.key]->size() /
-                                        (storage_class ? info(dtype).size : 1)));
+      integer(static_cast<std::int64_t>(count));
+      if (style_.is_legacy) op(Op::None);  // It is no view of another storage.
     });
     op(Op::BinPersId);
   }
 
   StorageSlot slot_of(const Tensor& tensor) const { return slots_.at(tensor.storage.get()); }
 
-  IsWhole is_whole_;
+  const TorchPickleStyle& style_;
+  std::map<std::size_t, std::uint64_t> counts_;
   ScratchMap<const Storage*, StorageSlot> slots_;
   std::vector<StoragePtr> storages_;
 };
@@ -218,13 +272,11 @@ class TorchPickler final : public PickleWriter {
 }  // namespace
 
 TorchPickle write_torch_pickle(Node& root, const std::vector<StorageUse>& uses,
-                               const std::function<bool(std::size_t, const Tensor&)>& is_whole) {
-  TorchPickler pickler(uses, is_whole);
-  std::string bytes = as_unsavable([&] {
+                               const TorchPickleStyle& style) {
+  return as_unsavable([&] {
     check_loadable(root);
-    return pickler.dump(root);
+    return TorchPickler(uses, style).run(root);
   });
-  return {std::move(bytes), pickler.take_storages()};
 }
 
 }  // namespace tensorkeep

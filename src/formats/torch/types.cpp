@@ -6,8 +6,11 @@
 #include <fmt/format.h>
 
 #include "base/limits.hpp"
+#include "formats/registry.hpp"
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/text.hpp"
+#include "value/compact.hpp"
+#include "value/numpy.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -88,6 +91,15 @@ class Arguments {
     return *dtype;
   }
 
+  /// A stand-in if the dtype there is unknown. The other two say where the shape and storage are.
+  std::optional<Tensor> of_unknown_dtype(std::size_t i, std::size_t shape,
+                                         std::optional<std::size_t> storage = {}) const {
+    const Name& name = as<Name>(node(i));
+    if (name.module == "torch" && dtype_named(name.qualname)) return std::nullopt;
+    return tensor_of_unknown_dtype(graph_, name.dotted(), integers(shape),
+                                   storage ? as<Tensor>(node(*storage)).storage : nullptr);
+  }
+
   /// A torch.layout's name, without "torch.".
   std::string_view layout(std::size_t i) const {
     std::string_view name;
@@ -109,7 +121,8 @@ class Arguments {
 
   /// A strided tensor of no subclass, which can be part of another.
   Node* dense(Node* value) const {
-    if (as<Tensor>(value).layout != Layout::Strided || as<Tensor>(value).type) malformed();
+    const auto& tensor = as<Tensor>(value);
+    if (tensor.layout != Layout::Strided || tensor.type || tensor.is_array()) malformed();
     return value;
   }
   Node* dense(std::size_t i) const { return dense(node(i)); }
@@ -170,6 +183,7 @@ Tensor rebuild_v2(const Arguments& args) {
 }
 
 Tensor rebuild_v3(const Arguments& args) {
+  if (auto unknown = args.of_unknown_dtype(6, 2, 0)) return std::move(*unknown);
   Tensor tensor = view_of_storage(args, args.dtype(6));
   tensor.requires_grad = args.flag(4);
   apply_math_bits(tensor, args, 7);
@@ -179,7 +193,7 @@ Tensor rebuild_v3(const Arguments& args) {
 // (data, requires_grad, hooks, state), of which old files have fewer.
 Tensor rebuild_parameter(const Arguments& args) {
   Tensor tensor = args.as<Tensor>(args.node(0));
-  if (tensor.layout == Layout::RawStorage) args.malformed();
+  if (tensor.layout == Layout::RawStorage || tensor.is_array()) args.malformed();
   tensor.is_parameter = true;
   tensor.requires_grad = !args.has(1) || args.flag(1);
   if (args.has(3)) tensor.attributes = args.node(3);
@@ -187,6 +201,7 @@ Tensor rebuild_parameter(const Arguments& args) {
 }
 
 Tensor rebuild_meta(const Arguments& args) {
+  if (auto unknown = args.of_unknown_dtype(0, 1)) return std::move(*unknown);
   return {.dtype = args.dtype(0),
           .requires_grad = args.flag(3),
           .shape = args.integers(1),
@@ -274,6 +289,7 @@ Tensor rebuild_jagged(const Arguments& args) {
 // (class, dtype, shape, strides, offset, layout, device, requires_grad)
 Tensor rebuild_wrapper(const Arguments& args) {
   args.as<Name>(args.node(0));
+  if (auto unknown = args.of_unknown_dtype(1, 2)) return std::move(*unknown);
   return {.layout = Layout::Wrapper,
           .dtype = args.dtype(1),
           .requires_grad = args.flag(7),
@@ -341,6 +357,18 @@ std::optional<Tensor> rebuild_from_state(const Name& type, const Node& state, Gr
   return tensor;
 }
 
+// How our own formats spell a NumPy array whose data is outside the pickle.
+Tensor rebuild_array(const Arguments& args) {
+  Tensor tensor = args.as<Tensor>(args.node(0));
+  if (!is_bare(tensor) || !tensor.storage || !code_of_dtype(tensor.dtype) ||
+      !is_whole_buffer({tensor.storage, {args.node(0)}})) {
+    args.malformed();
+  }
+  tensor.array = ArrayKind::Numpy2;
+  tensor.device = "cpu";
+  return tensor;
+}
+
 std::optional<Tensor> rebuild(const Object& object, const Name& name, Graph& graph) {
   if (object.state) return rebuild_from_state(name, *object.state, graph);
   if (object.construction != Construction::Call) return std::nullopt;
@@ -383,6 +411,10 @@ Tensor raw_storage(StoragePtr storage, DType dtype, std::string device) {
 void simplify_tensor(Node& node, Graph& graph) {
   const Object& object = *node.as<Object>();
   const Name* name = object.callee_name();
+  if (name && name->is("numpy", "asarray") && object.arguments().size() == 1 &&
+      object.arguments()[0]->is<Tensor>()) {
+    return node.set(rebuild_array({object.arguments(), *name, graph}));
+  }
   if (!name || !name->module.starts_with("torch")) return;
   std::optional<Tensor> tensor = rebuild(object, *name, graph);
   if (!tensor) return;
@@ -392,6 +424,19 @@ void simplify_tensor(Node& node, Graph& graph) {
     throw CorruptError("the pickle is damaged: a quantized tensor has no scale");
   }
   node.set(std::move(*tensor));
+}
+
+bool set_old_parameter_state(Tensor& parameter, const Node& state) {
+  const Items* fields = sequence_of(state);
+  const bool has_data = fields && fields->size() == 5;  // (data, grad, hooks, requires_grad, ...)
+  if (!parameter.is_parameter || !fields || (fields->size() != 3 && !has_data)) return false;
+  const auto* requires_grad = (*fields)[has_data ? 3 : 0]->as<bool>();
+  const auto* data = has_data ? fields->front()->as<Tensor>() : &parameter;
+  if (!requires_grad || !data || (has_data && !is_bare(*data))) return false;
+  if (has_data) parameter = *data;
+  parameter.is_parameter = true;
+  parameter.requires_grad = *requires_grad;
+  return true;
 }
 
 }  // namespace tensorkeep

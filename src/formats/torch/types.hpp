@@ -21,4 +21,8 @@ Tensor raw_storage(StoragePtr storage, DType dtype, std::string device);
 /// by that Tensor. Throws CorruptError if its arguments make no sense.
 void simplify_tensor(Node& node, Graph& graph);
 
+/// torch 0.3 made a Parameter from its data, and then gave it (requires_grad, volatile, hooks).
+/// Returns whether the state is of that form.
+bool set_old_parameter_state(Tensor& parameter, const Node& state);
+
 }  // namespace tensorkeep

@@ -7,9 +7,9 @@
 #include "formats/torch/loadable.hpp"
 #include "formats/torch/pickle.hpp"
 #include "formats/zip/checksums.hpp"
-#include "formats/zip/framing.hpp"
 #include "formats/zip/layout.hpp"
 #include "formats/zip/writer.hpp"
+#include "io/source_storage.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/compact.hpp"
 #include "value/views.hpp"
@@ -22,56 +22,93 @@ constexpr std::string_view kPickleRecord = "data.pkl";
 constexpr std::string_view kMetadataRecord = ".tensorkeep/metadata";
 constexpr int kMetadataVersion = 1;
 
-[[noreturn]] void refuse_foreign_zip(const ZipReader& zip) {
-  constexpr std::pair<std::string_view, std::string_view> kTelltales[] = {
-      {"/.data/extern_modules", "a torch.package archive; open it with torch.package"},
-      {"/model.json", "a TorchScript archive from before torch 1.3"},
-      {".npy", "a NumPy .npz archive; open it with numpy.load"},
-      {"model.weights.h5", "a Keras model"},
-      {"MAR-INF/MANIFEST.json", "a TorchServe archive; unzip it and open the weights inside"},
+/// The records of a torch zip, by their names inside its folder, wherever they are kept.
+struct Records {
+  /// A small one, verified, or none if it is absent.
+  std::function<std::optional<std::string>(const std::string& name)> read;
+  /// One that should have `size` bytes, or null if it is absent.
+  std::function<StoragePtr(const std::string& name, std::uint64_t size)> open;
+};
+
+Records records_in(const ZipReader& zip, const std::string& folder, bool salvage) {
+  const auto read = [&zip, folder, salvage](const std::string& name) -> std::optional<std::string> {
+    const ZipReader::Record* record = zip.find(folder + name);
+    if (!record) return std::nullopt;
+    if (!salvage || name.ends_with(".pkl")) return zip.read(*record);
+    if (record->is_cut) return std::nullopt;
+    if (name == "byteorder") return record->size == std::size("big") - 1 ? "big" : "little";
+    try {
+      return zip.read(*record);
+    } catch (const CorruptError&) {
+      return std::nullopt;
+    }
   };
-  for (const auto& [suffix, what] : kTelltales) {
-    for (const auto& record : zip.records()) {
-      if (record.name.ends_with(suffix)) throw FormatError(fmt::format("it is {}", what));
-    }
-  }
-  throw FormatError("it is a zip, but not a torch checkpoint: it has no data.pkl",
-                    "If it holds a checkpoint, unzip it first");
+  const auto open = [&zip, folder](const std::string& name, std::uint64_t size) {
+    const ZipReader::Record* record = zip.find(folder + name);
+    // If there was room for its descriptor, the file is not cut there but damaged.
+    const bool is_lost =
+        !record || (record->is_cut && record->size >= size + zip::kDescriptorCrcAndSize);
+    return is_lost ? nullptr : zip.open(*record);
+  };
+  return {read, open};
 }
 
-// torch names the folder after the file. A zip that was unpacked and packed again may have none.
-std::string find_folder(const ZipReader& zip) {
-  for (const auto& record : zip.records()) {
-    const std::size_t start = record.name.find('/') + 1;
-    if (std::string_view(record.name).substr(start) == kPickleRecord) {
-      return record.name.substr(0, start);
+Records records_in(const Directory& folder) {
+  const auto open = [&folder](const std::string& name, std::uint64_t /*size*/) -> StoragePtr {
+    const std::size_t slash = name.find('/');
+    if (!is_inside_folder(name) || name.rfind('/') != slash) return nullptr;
+    try {
+      const SourcePtr source =
+          slash == std::string::npos
+              ? folder.open(name)
+              : folder.subfolder(name.substr(0, slash))->open(name.substr(slash + 1));
+      return range_of(source, 0, source->size(), "record " + name);
+    } catch (const std::filesystem::filesystem_error& error) {
+      if (!is_missing(error)) throw;
+      return nullptr;
     }
-  }
-  refuse_foreign_zip(zip);
+  };
+  const auto read = [open](const std::string& name) -> std::optional<std::string> {
+    const StoragePtr content = open(name, 0);
+    if (!content) return std::nullopt;
+    check_record_size(name, content->size(), content->size());
+    return read_verified(content);
+  };
+  return {read, open};
 }
 
-Node* read_pickle_record(const ZipReader& zip, const std::string& stem, File& file) {
-  const SourcePtr pickle = storage_source(own(zip.read(*zip.find(stem + ".pkl"))));
+Node* read_pickle_record(const Records& records, const std::string& stem, bool salvage,
+                         File& file) {
+  const SourcePtr pickle = storage_source(own(records.read(stem + ".pkl").value_or("")));
   Cursor input(*pickle);
   const auto open_storage = [&](const std::string& key, std::uint64_t size, auto) {
     const std::string name = stem + "/" + key;
-    const ZipReader::Record* record = zip.find(name);
-    if (!record) throw CorruptError(fmt::format("record {} is missing", in_quotes(name)));
-    if (record->size < size) {
-      throw CorruptError(fmt::format("record {} is truncated: it has {} of its {} bytes",
-                                     in_quotes(name), record->size, size));
+    const StoragePtr record = records.open(name, size);
+    if (record && record->size() >= size) {
+      if (record->size() > size) file.unused.push_back({name, records.open(name, size)});
+      return slice(record, 0, size);
     }
-    if (record->size > size) file.unused.push_back({name, zip.open(*record)});
-    return slice(zip.open(*record), 0, size);
+    if (salvage) return range_of(storage_source(record ? record : own({})), 0, size, name);
+    throw CorruptError(record ? fmt::format("record {} is truncated: it has {} of its {} bytes",
+                                            in_quotes(name), record->size(), size)
+                              : fmt::format("record {} is missing", in_quotes(name)),
+                       Remedy::Action::Salvage);
   };
   return read_torch_pickle(input, file.graph, {.open_storage = open_storage});
 }
 
-Metadata read_metadata(const ZipReader& zip, const std::string& folder) {
+bool is_big_endian(const Records& records, const ReadOptions& options) {
+  const std::optional<std::string> order = records.read("byteorder");
+  if (order && order != "little" && order != "big")
+    throw CorruptError("it has the unknown byte order " + in_quotes(*order));
+  return order ? order == "big" : options.big_endian;
+}
+
+Metadata read_metadata(const Records& records) {
   Metadata metadata;
-  const ZipReader::Record* record = zip.find(folder + std::string(kMetadataRecord));
-  if (!record) return metadata;
-  auto notes = nlohmann::json::parse(zip.read(*record), nullptr, false);
+  const std::optional<std::string> text = records.read(std::string(kMetadataRecord));
+  if (!text) return metadata;
+  auto notes = nlohmann::json::parse(*text, nullptr, false);
   if (!notes.is_object() || notes["version"] != kMetadataVersion) {
     throw FormatError("its metadata is malformed, or from a newer tensorkeep",
                       "Upgrade tensorkeep");
@@ -83,7 +120,7 @@ Metadata read_metadata(const ZipReader& zip, const std::string& folder) {
 }
 
 void swap_storages(Node& root) {
-  for (const StorageUse& use : storages_of(root)) {
+  for (const StorageUse& use : without_arrays(storages_of(root))) {
     const DType dtype = use.tensors.front()->as<Tensor>()->dtype;
     const StoragePtr swapped = swap_bytes(use.storage, dtype);
     for (Node* node : use.tensors) {
@@ -109,74 +146,51 @@ void attach_constants(Graph& graph, const Node& constants) {
                                                 graph.add(std::move(named)));
 }
 
-void read_saved(ZipReader& zip, bool verify, File& file) {
-  const std::string folder = find_folder(zip);
-  if (const auto* list = zip.find(folder + std::string(kChecksumRecord)); list && verify) {
+}  // namespace
+
+// torch names the folder after the file. A zip that was unpacked and packed again may have none.
+std::optional<std::string> find_saved_folder(const ZipReader& zip) {
+  for (const auto& record : zip.records()) {
+    const std::size_t start = record.name.find('/') + 1;
+    if (std::string_view(record.name).substr(start) == kPickleRecord && !record.is_cut)
+      return record.name.substr(0, start);
+  }
+  return std::nullopt;
+}
+
+void read_saved(ZipReader& zip, const ReadOptions& options, File& file) {
+  const std::string folder = find_saved_folder(zip).value_or("");
+  const Records records = records_in(zip, folder, options.salvage);
+  if (const auto list =
+          options.verify ? records.read(std::string(kChecksumRecord)) : std::nullopt) {
     std::unordered_map<std::string, Checksums> by_full_name;
-    for (auto& [name, checksums] : parse_checksum_list(zip.read(*list))) {
+    for (auto& [name, checksums] : parse_checksum_list(*list))
       by_full_name[folder + name] = std::move(checksums);
-    }
     zip.use_block_checksums(std::move(by_full_name));
   }
-  file.graph.set_root(read_pickle_record(zip, folder + "data", file));
+  file.graph.set_root(read_pickle_record(records, "data", options.salvage, file));
   if (zip.find(folder + "constants.pkl")) {
     file.format = Format::TorchScript;
     arrange_script_modules(file.graph, zip, folder);
-    attach_constants(file.graph, *read_pickle_record(zip, folder + "constants", file));
+    attach_constants(file.graph, *read_pickle_record(records, "constants", options.salvage, file));
   }
-  if (is_big_endian(zip, folder)) swap_storages(*file.graph.root());
-  file.metadata = read_metadata(zip, folder);
+  if (is_big_endian(records, options)) swap_storages(file.root());
+  file.metadata = read_metadata(records);
 }
 
-/// `read(zip, file)` gives the file its value. What it leaves unopened can still be verified.
-template <class Read>
-File read_zip(const SourcePtr& source, bool verify, const Read& read) {
-  const auto zip = std::make_shared<ZipReader>(source, verify);
-  File file{.has_checksums = zip->has_checksums(), .size = zip->end().zip_size};
-  read(*zip, file);
-  for (const ZipReader::Record* record : zip->unopened()) {
-    if (record->is_readable()) file.unused.push_back({record->name, zip->open(*record)});
-  }
-  file.unused.push_back({"", deferred_check([zip, source] { check_zip_framing(*zip, *source); })});
+File read_unzipped(const Directory& folder, const ReadOptions& options) {
+  if (folder.status("constants.pkl"))
+    throw FormatError("it is an unzipped TorchScript archive", "Zip it again");
+  const Records records = records_in(folder);
+  File file{.metadata = read_metadata(records)};
+  file.graph.set_root(read_pickle_record(records, "data", options.salvage, file));
+  if (is_big_endian(records, options)) swap_storages(file.root());
+  for (const StorageUse& use : storages_of(file.root())) file.size += use.storage->size();
   return file;
 }
 
-}  // namespace
-
-bool is_big_endian(const ZipReader& zip, const std::string& folder) {
-  const ZipReader::Record* record = zip.find(folder + "byteorder");
-  const std::string order = record ? zip.read(*record) : "little";
-  if (order != "little" && order != "big") {
-    throw CorruptError("it has the unknown byte order " + in_quotes(order));
-  }
-  return order == "big";
-}
-
-bool starts_as_zip(std::string_view head) {
-  return !head.empty() && zip::kLocalSignature.starts_with(head.substr(0, 4));
-}
-
-// torch writes data.pkl first, and TorchScript its data/ folder.
-bool starts_as_torch_zip(std::string_view head) {
-  return starts_as_zip(head) && (head.find("/data.pkl") != std::string_view::npos ||
-                                 head.find("/data/0") != std::string_view::npos);
-}
-
-File read_saved_zip(const SourcePtr& source, bool verify) {
-  return read_zip(source, verify,
-                  [&](ZipReader& zip, File& file) { read_saved(zip, verify, file); });
-}
-
-File read_torch_zip(const SourcePtr& source, bool verify) {
-  return read_zip(source, verify, [&](ZipReader& zip, File& file) {
-    if (!is_exported(zip)) return read_saved(zip, verify, file);
-    file.format = Format::Exported;
-    file.graph.set_root(read_exported(zip, verify, file));
-  });
-}
-
 void write_torch_zip(Node& root, const Metadata& metadata, const SinkOpener& open) {
-  TorchPickle pickle = write_torch_pickle(root, compact(root));
+  TorchPickle pickle = write_torch_pickle(root, without_arrays(compact(root)));
   as_unsavable([&] { check_record_size(kPickleRecord, pickle.bytes.size(), pickle.bytes.size()); });
 
   // There is no .format_version record: it would let torch compute offsets from its own writer's

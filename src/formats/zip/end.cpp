@@ -66,7 +66,7 @@ End find_end(const Source& source) {
     throw CorruptError(fmt::format("the file is truncated: it starts as a zip, but its {} bytes do "
                                    "not end with a zip's directory",
                                    source.size()),
-                       "Copy or download it again");
+                       Remedy::Action::Salvage);
   }
   while (zip->start > 0) {
     const std::uint64_t start = zip->start;
@@ -88,7 +88,7 @@ bool ends_as_zip(const Source& source) {
 
 void refuse_directory(std::string_view why) {
   throw CorruptError(fmt::format("the zip's directory is damaged: {}", why),
-                     "Restore the file from a copy");
+                     Remedy::Action::Salvage);
 }
 
 }  // namespace tensorkeep::zip

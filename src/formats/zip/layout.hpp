@@ -19,6 +19,8 @@ constexpr std::size_t kEntryBytes = 46;
 constexpr std::size_t kEnd64Bytes = 56;
 constexpr std::size_t kLocatorBytes = 20;
 constexpr std::size_t kEndBytes = 22;
+/// As much of a descriptor as it takes to know one: its signature, its CRC and one size.
+constexpr std::size_t kDescriptorCrcAndSize = 12;
 
 constexpr std::uint16_t kStored = 0;
 constexpr std::uint16_t kDeflated = 8;

@@ -16,20 +16,6 @@ namespace {
 
 using zip::refuse_directory;
 
-void apply_zip64_field(std::string_view extra, ZipReader::Record& record) {
-  while (extra.size() >= 4) {
-    const std::string_view body = extra.substr(4, get<std::uint16_t>(extra, 2));
-    if (get<std::uint16_t>(extra, 0) == zip::kZip64Field) {
-      std::size_t at = 0;
-      for (std::uint64_t* field : {&record.size, &record.stored_size, &record.header_offset}) {
-        if (*field == zip::kSeeZip64) *field = get<std::uint64_t>(body, std::exchange(at, at + 8));
-      }
-      return;
-    }
-    extra.remove_prefix(4 + body.size());
-  }
-}
-
 // Takes one entry off the front of the directory.
 ZipReader::Record take_entry(std::string_view& rest) {
   if (!rest.starts_with(zip::kEntrySignature)) refuse_directory("an entry is missing");
@@ -69,16 +55,34 @@ void check_readable(const ZipReader::Record& record) {
 
 }  // namespace
 
+void apply_zip64_field(std::string_view extra, ZipReader::Record& record) {
+  while (extra.size() >= 4) {
+    const std::string_view body = extra.substr(4, get<std::uint16_t>(extra, 2));
+    if (get<std::uint16_t>(extra, 0) == zip::kZip64Field) {
+      std::size_t at = 0;
+      for (std::uint64_t* field : {&record.size, &record.stored_size, &record.header_offset}) {
+        if (*field == zip::kSeeZip64) *field = get<std::uint64_t>(body, std::exchange(at, at + 8));
+      }
+      return;
+    }
+    extra.remove_prefix(4 + body.size());
+  }
+}
+
 bool ZipReader::Record::is_readable() const {
   return (flags & 1) == 0 && (method == zip::kStored || method == zip::kDeflated);
 }
 
 ZipReader::ZipReader(SourcePtr source, bool verify) : source_(std::move(source)), verify_(verify) {
   read_directory();
+  index_records();
   check_layout();
-  data_offsets_.resize(records_.size());
-  opened_.resize(records_.size());
-  has_checksums_ = std::ranges::any_of(records_, [](const Record& record) { return record.crc; });
+}
+
+ZipReader::ZipReader(SourcePtr source, std::vector<Record> records)
+    : source_(std::move(source)), verify_(true), records_(std::move(records)) {
+  end_.zip_size = source_->size();
+  index_records();
 }
 
 void ZipReader::read_directory() {
@@ -89,12 +93,18 @@ void ZipReader::read_directory() {
     records_.emplace_back(take_entry(rest)).entry_offset = offset;
   }
   if (records_.size() != end_.entries) refuse_directory("it has the wrong number of entries");
+}
+
+void ZipReader::index_records() {
   std::ranges::sort(records_, {}, &Record::header_offset);
+  has_checksums_ = std::ranges::any_of(records_, [](const Record& record) { return record.crc; });
+  opened_.resize(records_.size());
   index_.reserve(records_.size());
   for (std::size_t i = 0; i < records_.size(); ++i) {
     if (!index_.try_emplace(records_[i].name, i).second) {
       refuse_directory(fmt::format("it lists {} twice", in_quotes(records_[i].name)));
     }
+    data_offsets_.push_back(records_[i].data_offset);
   }
 }
 
@@ -154,7 +164,7 @@ std::uint64_t ZipReader::locate(std::size_t index) const {
   if (data_offsets_[index] == 0) {
     throw CorruptError(
         fmt::format("the header of record {} is damaged", in_quotes(records_[index].name)),
-        "Restore the file from a copy");
+        Remedy::Action::Salvage);
   }
   return data_offsets_[index];
 }
@@ -164,7 +174,7 @@ void ZipReader::use_block_checksums(std::unordered_map<std::string, Checksums> b
 }
 
 std::optional<Checksums> ZipReader::checksums_of(const Record& record) const {
-  if (!verify_ || !has_checksums_ || record.size == 0) return std::nullopt;
+  if (!verify_ || !has_checksums_ || record.size == 0 || record.is_cut) return std::nullopt;
   if (const auto entry = block_checksums_.find(record.name); entry != block_checksums_.end()) {
     const Checksums& listed = entry->second;
     if (listed.blocks.size() == listed.block_count(record.size) &&

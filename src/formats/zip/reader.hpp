@@ -29,11 +29,17 @@ class ZipReader : public std::enable_shared_from_this<ZipReader> {
     std::uint16_t method = 0;
     std::uint16_t flags = 0;
     std::uint64_t entry_offset = 0;  ///< Within the directory.
+    std::uint64_t data_offset = 0;   ///< Zero unless a salvage has found it.
+    bool is_cut =
+        false;  ///< The file ends before it does, so its size is a guess and it has no CRC.
 
     bool is_readable() const;  ///< Neither encrypted, nor compressed by anything but deflate.
   };
 
   ZipReader(SourcePtr source, bool verify);
+
+  /// Over records that a salvage has found, which have distinct names.
+  ZipReader(SourcePtr source, std::vector<Record> records);
 
   const zip::End& end() const { return end_; }
 
@@ -59,6 +65,7 @@ class ZipReader : public std::enable_shared_from_this<ZipReader> {
 
  private:
   void read_directory();
+  void index_records();
   void check_layout() const;
   std::uint64_t end_of_space(std::size_t index) const;
   std::uint64_t locate(std::size_t index) const;
@@ -75,6 +82,12 @@ class ZipReader : public std::enable_shared_from_this<ZipReader> {
   mutable std::vector<bool> opened_;
   mutable std::vector<std::uint64_t> data_offsets_;  ///< Zero until the local header has been read.
 };
+
+/// Takes the sizes and the offset that did not fit in 32 bits from a record's extra fields.
+void apply_zip64_field(std::string_view extra, ZipReader::Record& record);
+
+/// The records of a zip that may be truncated or damaged anywhere. It reads all of the file.
+std::shared_ptr<ZipReader> salvage_zip(const SourcePtr& source);
 
 /// Throws FormatError if such a record is too large to be parsed in memory.
 void check_record_size(std::string_view name, std::uint64_t size, std::uint64_t stored_size);

@@ -65,7 +65,7 @@ def test_load_agrees_with_torch_or_keeps_the_tensors(name, path):
 
 @pytest.mark.parametrize("name", FOREIGN)
 def test_other_files_are_refused(name):
-    with pytest.raises(tk.FormatError, match=r"not a checkpoint|empty"):
+    with pytest.raises(tk.FormatError, match=r"not a checkpoint|empty|does not read"):
         tk.open(CORPUS / name)
 
 

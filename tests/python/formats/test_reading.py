@@ -147,13 +147,8 @@ def test_torchscript(path):
 def tar_archive():
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT) as archive:
-        archive.addfile(tarfile.TarInfo("sys_info"))
-    return buffer.getvalue()
-
-
-def npz_archive():
-    buffer = io.BytesIO()
-    np.savez(buffer, a=np.ones(2))
+        for name in ("sys_info", "pickle", "tensors", "storages"):
+            archive.addfile(tarfile.TarInfo(name))
     return buffer.getvalue()
 
 
@@ -168,7 +163,8 @@ def npz_archive():
         (bytes(4096), "zeros"),
         (gzip.compress(b"x", mtime=0), "gzip"),
         (tar_archive(), "tar format of torch from before 2017"),
-        (npz_archive(), "npz"),
+        (b"GGUF\3\0\0\0" + bytes(16), "GGUF"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(16), "HDF5"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -138,7 +138,6 @@ class TestFailures:
         "make",
         [
             threading.Lock,
-            lambda: torch.empty(2, dtype=torch.uint4),
             lambda: torch.ones(2, 2).to_mkldnn(),
             lambda: (tensor := torch.ones(4), tensor.untyped_storage().resize_(0))[0],
         ],

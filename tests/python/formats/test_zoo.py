@@ -23,7 +23,6 @@ NEEDS_TRUST = {
     "module/fx_graph",
     "module/hooks",
     "checkpoint/hf_training_arguments",
-    "checkpoint/optimizer_object",
 }
 UNMAPPABLE = {"module/custom_state", "module/dynamic_quantized", "module/dynamic_quantized_lstm"}
 VALUES = [name for name in zoo.CASES if name.startswith(("tensor/", "data/"))]

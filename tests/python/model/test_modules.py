@@ -94,8 +94,9 @@ class TestMovedClasses:
         model = Local()
         data = saved(model, torch.save, pickle_module=cloudpickle)
         zoo.assert_same(dict(model.state_dict()), dict(tk.load_state_dict(io.BytesIO(data))))
-        with pytest.raises(tk.UntrustedError, match="cloudpickle"):
+        with pytest.raises(tk.UntrustedError, match=r"test_modules\.Local is not in"):
             loaded(data)
+        assert type(loaded(data, cls=Local)) is Local
 
 
 class TestLoadStateDict:

@@ -224,10 +224,8 @@ def test_arrays_become_tensors(tmp_path):
 
     source, out = tmp_path / "zoo.pkl", tmp_path / "out.safetensors"
     source.write_bytes(pickle.dumps({"model": {"fc.weight": grid}, "author": "x"}, protocol=5))
-    assert "--weights" in run_command("convert", source, out).stderr and not out.exists()
-    assert (
-        "--weights" in run_command("convert", source, tmp_path / "o.pt", "--dtype", "fp16").stderr
-    )
+    assert run_command("convert", source, out, "--dtype", "fp16").returncode == 0
+    assert tk.load(out)["model"]["fc.weight"].dtype == np.float16
     assert run_command("convert", source, out, "--weights").returncode == 0
     assert torch.equal(tk.load(out)["fc.weight"], expected["c"])
 

@@ -164,7 +164,6 @@ REFUSED = {
     "setstate": (lambda: bare(OwnSetstate, module_state()), here("OwnSetstate")),
     "setstate behind torch's": (lambda: bare(MixedIn, module_state()), here("MixedIn")),
     "setstate of a tensor": (lambda: tensor_of(StatefulTensor, {"a": 1}), here("StatefulTensor")),
-    "optimizer": (zoo.CASES["checkpoint/optimizer_object"], "torch.optim.adamw.AdamW"),
     "state setter": (
         lambda: Reduces(*bare(nn.ReLU, {"a": 1}).reduced, None, None, mark),
         here("mark"),
@@ -361,14 +360,15 @@ def test_one_error_lists_everything_with_advice():
 
 
 def test_trust_by_object_or_by_any_of_its_names():
-    optimizer = zoo.CASES["checkpoint/optimizer_object"]()
-    for entry in (torch.optim.AdamW, "torch.optim.AdamW", "torch.optim.adamw.AdamW"):
-        zoo.assert_same(optimizer, loaded(saved(optimizer), trusted=[entry]))
-    for everything in (True, "*", torch.optim.AdamW):
+    data = saved(torch.distributions.Normal(0.0, 2.0))
+    cls = torch.distributions.Normal
+    for entry in (cls, "torch.distributions.Normal", "torch.distributions.normal.Normal"):
+        assert loaded(data, trusted=[entry]).scale == 2
+    for everything in (True, "*", cls):
         with pytest.raises(TypeError):
-            loaded(saved(optimizer), trusted=everything)
+            loaded(data, trusted=everything)
     with pytest.raises(tk.UntrustedError):
-        loaded(saved(optimizer), trusted=["*", "torch", "torch.optim"])
+        loaded(data, trusted=["*", "torch", "torch.distributions"])
 
 
 def test_trusting_a_method_or_a_partials_function():

@@ -1,0 +1,39 @@
+"""NumPy's plain arrays of numbers, which the core treats as tensors. None of this needs torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorkeep import _core
+
+_CODES = ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16")
+_NAMES = {code: np.dtype(code).name for code in _CODES}
+_IS_NUMPY_2 = not np.__version__.startswith("1.")
+
+
+def describe_array(array: np.ndarray[Any, Any]) -> _core.ArrayForm | None:
+    """None if it has more to it than numbers."""
+    name = _NAMES.get(array.dtype.str[1:])
+    if name is None or array.dtype.metadata is not None or array.dtype.names is not None:
+        return None
+    dense = np.asarray(array, name, order="F" if array.flags.f_contiguous else "C")
+    return _core.ArrayForm(dense.data, name, _IS_NUMPY_2)
+
+
+def read_arrays(nodes: list[_core.Node]) -> dict[int, np.ndarray[Any, Any]]:
+    """By node id."""
+    arrays, reads = {}, []
+    for node in nodes:
+        info = node.tensor
+        assert info is not None
+        # The core has checked that these strides are dense.
+        outermost_first = sorted(range(len(info.shape)), key=info.strides.__getitem__, reverse=True)
+        array = np.empty([info.shape[axis] for axis in outermost_first], info.dtype)
+        if outermost_first != sorted(outermost_first):
+            array = array.transpose(np.argsort(outermost_first))
+        arrays[node.id] = array
+        reads.append(_core.DenseRead(node, info.strides, array.__array_interface__["data"][0]))
+    _core.read_into(reads)
+    return arrays
