@@ -11,6 +11,8 @@ import sys
 from typing import Any
 
 FORCE_WEIGHTS_ONLY = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+# torch refuses what is in these modules even if it is listed.
+_NEVER_SAFE = ("os", "posix", "nt", "sys")
 
 
 def forces_weights_only() -> bool:
@@ -22,7 +24,7 @@ def safe_globals() -> dict[str, Any]:
     serialization = _serialization()
     entries = serialization.get_safe_globals() if serialization else ()
     pairs = (e if type(e) is tuple else (e, f"{e.__module__}.{e.__qualname__}") for e in entries)
-    return {name: value for value, name in pairs}
+    return {name: value for value, name in pairs if name.partition(".")[0] not in _NEVER_SAFE}
 
 
 def reads_big_endian() -> bool:

@@ -51,7 +51,7 @@ _SCHEDULES = [
     "swa_utils.SWALR._cosine_anneal",
     "swa_utils.SWALR._linear_anneal",
 ]
-_NEW_SCALER_STATE = "amp.grad_scaler._refresh_per_optimizer_state"
+_SCALER_STATE = "amp.grad_scaler._refresh_per_optimizer_state"
 
 # Pure functions, which a module or a scheduler may keep as attributes: the name in a file, and where
 # the function is found.
@@ -68,10 +68,7 @@ FUNCTIONS: dict[str, str] = {
     },
     **{f"timm.layers.activations.{n}": f"timm.layers.activations.{n}" for n in _TIMM_ACTIVATIONS},
     **{f"torch.optim.{name}": f"torch.optim.{name}" for name in _SCHEDULES},
-    **{
-        f"{old}.{_NEW_SCALER_STATE}": f"torch.{_NEW_SCALER_STATE}"
-        for old in ("torch", "torch.cuda")
-    },
+    **{f"{old}.{_SCALER_STATE}": f"torch.{_SCALER_STATE}" for old in ("torch", "torch.cuda")},
     "torchvision.ops.boxes.box_iou": "torchvision.ops.boxes.box_iou",
 }
 

@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import sys
 from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -196,7 +197,7 @@ class Policy:
             return _instances.trusted_recipe(node, callee)
         if setter is None and (recipe := _data.recipe(node.name)):
             return recipe
-        if setter is None and node.name in self._safe:
+        if setter is None and node.name in self._safe and not _reaches_internals(node):
             if is_class(callee := self._safe[node.name]):
                 self._classes[node.id] = callee
             return _instances.trusted_recipe(node, callee)
@@ -402,6 +403,12 @@ def _may_stand_for(method: str, value: Node) -> bool:
     return is_same_family or not METHODS.fullmatch(other)
 
 
+def _reaches_internals(node: Node) -> bool:
+    """People list getattr as safe for an enum's sake. Through `__globals__` it reaches anything."""
+    names = [item.scalar for item in node.items[1:2]] if node.name == _GETATTR else []
+    return any(type(name) is not str or name.startswith("__") for name in names)
+
+
 def _is_data(nodes: list[Node]) -> bool:
     seen = set()
     while nodes:
@@ -422,5 +429,10 @@ def _ingredients(node: Node) -> list[Node]:
 
 def require_data(names: Iterable[str]) -> None:
     """Raise UntrustedError if there are any `names`, which `Policy.beyond_data` gave."""
-    if refusals := [Refusal(name, _NOT_DATA) for name in names]:
+    refusals = []
+    for name in names:
+        package = name.partition(".")[0]
+        hint = f". If {package} makes it one of torch's safe globals, imports=['{package}'] will do"
+        refusals.append(Refusal(name, _NOT_DATA + ("" if package in sys.modules else hint)))
+    if refusals:
         raise untrusted(refusals, "tk.open reads its tensors")

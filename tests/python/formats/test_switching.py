@@ -2,6 +2,7 @@
 
 import io
 import mmap
+import os
 import pickle
 import struct
 import types
@@ -18,7 +19,7 @@ from torch.utils.serialization import config
 import tensorkeep as tk
 import tensorkeep.dcp
 import zoo
-from support import loaded, rezip, run_python, saved
+from support import Reduces, loaded, rezip, run_python, saved
 
 
 class Settings:
@@ -95,6 +96,12 @@ def test_safe_globals_are_trusted_while_they_last():
         assert loaded(data)["model"]["_extra_state"] == types.SimpleNamespace(rate=3)
     with pytest.raises(tk.UntrustedError):
         loaded(data)
+
+
+@pytest.mark.parametrize("value", [os.execv, Reduces(getattr, (nn.Linear, "__init__"))])
+def test_safe_globals_do_not_open_every_door(value):
+    with serialization.safe_globals([os.execv, getattr]), pytest.raises(tk.UntrustedError):
+        loaded(saved(value, torch.save))
 
 
 def test_the_environment_can_force_weights_only(monkeypatch):
