@@ -98,7 +98,7 @@ def load(
     cls: None = None,
     **options: Unpack[_LoadOptions],
 ) -> Any: ...
-def load(  # type: ignore[misc]
+def load(
     f: File,
     map_location: MapLocation = None,
     pickle_module: Any = None,

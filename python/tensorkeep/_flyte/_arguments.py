@@ -70,10 +70,10 @@ def _hints(cls: type[Any]) -> dict[str, Any]:
 
 
 @dataclasses.dataclass
-class _Paths(click.ParamType):
+class _Paths(click.ParamType):  # type: ignore[type-arg]
     """Loads whatever `parser` leaves as text where the annotation has one of our types."""
 
-    parser: click.ParamType
+    parser: click.ParamType[Any]
     name: str
     annotation: Any
     host: type[Host]

@@ -11,10 +11,10 @@ from tensorkeep import _core
 from tensorkeep._checkpoint import Checkpoint
 
 
-class CheckpointDict(dict[str, Any], Checkpoint):  # type: ignore[misc]
+class CheckpointDict(dict[str, Any], Checkpoint):
     """The dict that flytekit gives there, and a Checkpoint of whatever the dict holds now."""
 
-    __hash__ = object.__hash__  # type: ignore[assignment]
+    __hash__ = object.__hash__  # type: ignore[assignment, misc]
     __repr__ = Checkpoint.__repr__
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -29,7 +29,8 @@ def export(module: nn.Module, example: Any, signature: Any) -> torch.export.Expo
         spec.name if is_named else index: getattr(spec, "shape", ())
         for index, spec in enumerate(specs)
     }
-    inputs, shapes = {}, torch.export.ShapesCollection()
+    inputs = {}
+    shapes: Any = torch.export.ShapesCollection()
     for key, value in example.items():
         tensor = to_tensor(value)
         if isinstance(value, pd.DataFrame):

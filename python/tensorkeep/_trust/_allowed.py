@@ -53,8 +53,8 @@ _SCHEDULES = [
 ]
 _SCALER_STATE = "amp.grad_scaler._refresh_per_optimizer_state"
 
-# Pure functions, which a module or a scheduler may keep as attributes: the name in a file, and where
-# the function is found.
+# Pure functions, which a module or a scheduler may keep as attributes: the name in a file, and
+# where the function is found.
 FUNCTIONS: dict[str, str] = {
     **{
         f"{saved}.{name}": f"{found}.{name}"
