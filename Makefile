@@ -11,7 +11,7 @@ PACKAGE_FILES := $(filter-out tests/% bench/% fuzz/% examples/%,$(CXX_FILES)) $(
 	pyproject.toml CMakeLists.txt cli/CMakeLists.txt python/bindings/CMakeLists.txt $(wildcard cmake/*)
 
 .PHONY: install demo test sanitized test-cpp test-threads test-fuzz test-python test-vision \
-	test-release fuzz wheel lint format bench clean
+	test-gpu test-release fuzz wheel lint format bench clean
 .DELETE_ON_ERROR:
 
 install: $(VENV)/.installed
@@ -74,10 +74,28 @@ format: $(VENV)/.test
 	ruff check --fix-only --quiet
 	ruff format --quiet
 
-bench: install $(VENV)/.test
+# With WHEEL=FILE, these two fetch and build nothing. They use the packages of $(PYTHON).
+ifdef WHEEL
+PACKAGE := build/from-wheel
+RUN := PYTHONPATH=$(abspath $(PACKAGE)) $(PYTHON)
+$(PACKAGE): $(WHEEL)
+	rm -rf $@
+	$(PYTHON) -m pip --disable-pip-version-check --quiet install --no-index --no-deps --target $@ $<
+else
+PACKAGE := install $(VENV)/.test
+RUN := $(BIN)/python
+endif
+
+test-gpu: $(PACKAGE)
+	$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
+	TEST_DEVICE=cuda $(RUN) -m pytest -q tests/python/io/on_device.py tests/python/io/test_devices.py::TestCuda
+
+bench: $(PACKAGE)
+ifndef WHEEL
 	$(PIP) install -r requirements/bench.txt
 	scripts/install-s3-server.sh
-	$(BIN)/python bench/run.py $(BENCH_ARGS)
+endif
+	$(RUN) bench/run.py $(BENCH_ARGS)
 
 clean:
 	rm -rf build $(VENV)/.installed

@@ -14,17 +14,28 @@ from measure import GIB, PREPARE, Row, alternate, set_cached, sync, timed, timed
 BARE = "bare loop"
 
 
-def gpt2(with_optimizer: bool) -> Any:
+def trained_gpt2() -> tuple[Any, torch.optim.Optimizer, Callable[[], None]]:
+    """The model and its optimizer after one step, and what takes another."""
     import transformers
 
     model = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
     model.double().float()  # Out of the file that it is mapped from.
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = torch.arange(128)[None]
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+
+    step()
+    return model, optimizer, step
+
+
+def gpt2(with_optimizer: bool) -> Any:
+    model, optimizer, _ = trained_gpt2()
     if not with_optimizer:
         return model.state_dict()
-    optimizer = torch.optim.AdamW(model.parameters())
-    tokens = torch.arange(16)[None]
-    model(tokens, labels=tokens).loss.backward()
-    optimizer.step()
     return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
 
 

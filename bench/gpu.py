@@ -8,6 +8,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from background import stalls
 from contenders import OURS, PEERS
 from files import WORKLOADS, time_save
 from measure import PREPARE, Row, alternate, set_cached, timed
@@ -17,6 +18,7 @@ import tensorkeep as tk
 
 TOOLS = OURS | PEERS
 MOST_TENSORS = 2000
+MOST_RUNS = 3  # A GPU is often lent for minutes.
 
 
 def load(tool: str, path: Path) -> dict[str, torch.Tensor]:
@@ -74,6 +76,7 @@ def run_workload(workload: str, folder: Path, runs: int) -> Iterator[Row]:
     for title, trial in measures.items():
         trials = {tool: functools.partial(trial, tool) for tool in TOOLS}
         yield Row(f"gpu, {workload}: {title}", alternate(trials, runs))
+    yield stalls(f"gpu, {workload}", weights.copy, weights, folder, runs)
 
 
 def run(folder: Path, runs: int) -> Iterator[Row]:
@@ -81,4 +84,4 @@ def run(folder: Path, runs: int) -> Iterator[Row]:
         print("gpu: skipped, as there is no CUDA GPU")
         return
     for workload in ("1gib", "small"):
-        yield from run_workload(workload, folder, runs)
+        yield from run_workload(workload, folder, min(runs, MOST_RUNS))

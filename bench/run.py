@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import json
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import files
-import gpu
-import others
-import remote
 from measure import Row
 
-import store
+
+def later(module: str, function: str = "run") -> Callable[[Path, int], Iterator[Row]]:
+    """So that a benchmark needs only its own peers installed."""
+    return lambda folder, runs: getattr(importlib.import_module(module), function)(folder, runs)
 
 
 def describe(row: Row) -> str:
@@ -34,13 +35,9 @@ def main() -> None:
     options = parser.parse_args()
     benchmarks: dict[str, Callable[[Path, int], Iterator[Row]]] = {
         **{name: functools.partial(files.run, name, only=options.only) for name in files.WORKLOADS},
-        "gpu": gpu.run,
-        "flyte": others.flyte,
-        "growth": others.growth,
-        "show": others.show,
-        "store": store.run,
-        "s3": remote.s3,
-        "sharded": remote.sharded,
+        **{name: later(name) for name in ("background", "gpu", "store")},
+        **{name: later("others", name) for name in ("flyte", "growth", "show")},
+        **{name: later("remote", name) for name in ("s3", "sharded")},
     }
     if unknown := set(options.benchmarks) - benchmarks.keys():
         parser.error(f"{', '.join(unknown)} is not one of {', '.join(benchmarks)}")

@@ -84,31 +84,6 @@ def speeds(title: str, history: list[Any], folder: Path, runs: int) -> Iterator[
     yield Row(f"store: load {title}", alternate(loads, runs))
 
 
-def stall(value: Any, folder: Path, runs: int) -> Row:
-    store = tk.Store(folder / "stall", keep_last=1)
-
-    def background(is_first: bool) -> float:
-        save = functools.partial(store.save, 0, value, background=True, overwrite=True)
-        if is_first:
-            store.close()
-        seconds = timed(save, (), GIB)
-        store.wait()
-        return seconds
-
-    def plain() -> float:
-        (folder / "plain.pt").unlink(missing_ok=True)
-        seconds = timed(torch.save, (value, folder / "plain.pt"), GIB)
-        sync(folder / "plain.pt")
-        return seconds
-
-    trials = {
-        "tensorkeep": functools.partial(background, False),
-        "tensorkeep, first save": functools.partial(background, True),
-        "torch.save, no fsync": plain,
-    }
-    return Row("store: the stall of a background save, fp32 with AdamW", alternate(trials, runs))
-
-
 def run(folder: Path, runs: int) -> Iterator[Row]:
     full, frozen = (training.checkpoints(folder.parent / "training", f) for f in (False, True))
     gpt2 = as_bf16(transformers.AutoModel.from_pretrained("openai-community/gpt2").state_dict())
@@ -127,4 +102,3 @@ def run(folder: Path, runs: int) -> Iterator[Row]:
         "bf16 weights, a later step", [as_bf16(v["model"]) for v in pair], folder, runs
     )
     yield from speeds("fp32 with AdamW, a later step", pair, folder, runs)
-    yield stall(pair[-1], folder, runs)

@@ -14,6 +14,8 @@ namespace tensorkeep {
 /// The keys of its state dicts, which no hyperparameter may take.
 inline constexpr std::array<std::string_view, 3> kCheckpointStates{
     "module_state_dict", "optimizer_state_dict", "scheduler_state_dict"};
+/// The key of the states of any other objects, by name.
+inline constexpr std::string_view kOtherStatesKey = "state";
 /// The key of its own record.
 inline constexpr std::string_view kCheckpointKey = "__tensorkeep__";
 
@@ -25,6 +27,7 @@ struct CheckpointContent {
   Node* hyperparameters_type = nullptr;  ///< The Text of a dotted name. So too the next.
   Node* module_type = nullptr;
   Node* random_states = nullptr;
+  Node* notes = nullptr;  ///< A Dict of what a restore checks, such as the kinds of optimizers.
 };
 
 /// The dict that stands for it in a file.

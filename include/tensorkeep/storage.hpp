@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace tensorkeep {
 
@@ -14,6 +15,13 @@ enum class Access : std::uint8_t {
   Parallel,    ///< At memory speed, from any number of threads.
   Latent,      ///< From any number of threads, which mostly wait: keep many reads in flight.
   Sequential,  ///< Front to back on one thread. Any other order works, but slowly.
+};
+
+/// Some of a storage's bytes, as an array of bytes with these strides, read in row-major order.
+struct ByteView {
+  std::uint64_t offset = 0;
+  std::vector<std::uint64_t> shape{};
+  std::vector<std::uint64_t> strides{};
 };
 
 /// The bytes behind tensors: memory, part of a file, a device, or a function of another storage.
@@ -47,6 +55,12 @@ class Storage {
   virtual void with_data(const std::function<void(const std::byte*)>& use) const { use(data()); }
 
   virtual Access access() const { return Access::Parallel; }
+
+  /// A storage of the view's bytes, if this one can collect them better than by many reads, as a
+  /// GPU can. Else null.
+  virtual std::shared_ptr<const Storage> gathered(const ByteView& /*view*/) const {
+    return nullptr;
+  }
 };
 
 using StoragePtr = std::shared_ptr<const Storage>;

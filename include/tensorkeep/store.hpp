@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -76,6 +77,11 @@ class Store {
 
   /// `step` may not be negative. Unless it is in the background, the step is on disk on return.
   void save(std::int64_t step, const Graph& graph, const SaveOptions& options = {});
+
+  /// The first half of a background save, for a caller with a thread of its own: it checks the step
+  /// and copies the tensors. The result does the rest, once, while the store is still there.
+  std::function<void()> prepare(std::int64_t step, const Graph& graph,
+                                const SaveOptions& options = {}) const;
 
   /// The latest step by default. Pruning spares its data for as long as its storages live. Damage
   /// is a CorruptError, here or when reading, that names the newest step without any.

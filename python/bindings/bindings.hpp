@@ -14,6 +14,8 @@ void bind_weights(nb::module_& module);
 void bind_inspection(nb::module_& module);
 void bind_commands(nb::module_& module);
 void bind_python2(nb::module_& module);
+void bind_devices(nb::module_& module);
+void bind_background(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_dcp(nb::module_& module);
 

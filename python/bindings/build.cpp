@@ -108,12 +108,15 @@ class Builder {
         .hyperparameters_type = text(content.hyperparameters_type),
         .module_type = text(content.module_type),
         .random_states = build_optional(content.random_states),
+        .notes = build_optional(content.notes),
         .state_nodes = {},
         .random_states_node = std::nullopt};
     const Dict fields{content.fields};
     for (const std::string_view key : kCheckpointStates) {
       if (Node* state = fields.find(key)) saved.state_nodes.emplace(key, root_.at(state));
     }
+    if (Node* states = fields.find(kOtherStatesKey))
+      saved.state_nodes.emplace(kOtherStatesKey, root_.at(states));
     if (content.random_states) saved.random_states_node = root_.at(content.random_states);
     return saved;
   }

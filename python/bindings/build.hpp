@@ -20,6 +20,7 @@ struct SavedCheckpoint {
   std::optional<nb::str> hyperparameters_type;
   std::optional<nb::str> module_type;
   nb::object random_states;
+  nb::object notes;
   std::map<std::string, Value> state_nodes;  ///< Those of the state dicts, by their keys.
   std::optional<Value> random_states_node;
 };

@@ -6,10 +6,10 @@
 #include "base/depth_guard.hpp"
 #include "base/scratch.hpp"
 #include "bindings.hpp"
+#include "devices.hpp"
 #include "formats/pickle/python_types.hpp"
 #include "formats/torch/types.hpp"
 #include "io/movable_memory.hpp"
-#include "streams.hpp"
 #include "tensorkeep/checkpoint.hpp"
 #include "value.hpp"
 #include "value/budget.hpp"
@@ -46,17 +46,17 @@ struct TorchSupport {
         parameter(support.attr("parameter")),
         strided(support.attr("strided")),
         describe_storage(support.attr("describe_storage")),
+        downloader(support.attr("downloader")),
         address_offset(nb::cast<std::size_t>(support.attr("address_offset"))),
-        size_offset(nb::cast<std::size_t>(support.attr("size_offset"))),
-        is_cpu_addressable(nb::cast<bool>(support.attr("is_cpu_addressable"))) {}
+        size_offset(nb::cast<std::size_t>(support.attr("size_offset"))) {}
 
   nb::object tensor;
   nb::object parameter;
   nb::object strided;
   nb::object describe_storage;
+  nb::object downloader;
   std::size_t address_offset;
   std::size_t size_offset;
-  bool is_cpu_addressable;
 };
 
 Shape to_shape(nb::handle tuple) {
@@ -103,6 +103,7 @@ struct CheckpointForm {
   nb::object hyperparameters_type;
   nb::object module_type;
   nb::object random_states;
+  nb::object notes;
 };
 
 class Capturer {
@@ -277,17 +278,23 @@ class Capturer {
         reinterpret_cast<const std::byte* const*>(implementation + torch.address_offset),
         reinterpret_cast<const std::uint64_t*>(implementation + torch.size_offset)};
     std::string device = "cpu";
-    nb::object read = nb::none();
-    if (!is_cpu || !torch.is_cpu_addressable || !memory.address()) {
-      std::tie(device, read) =
-          nb::cast<std::pair<std::string, nb::object>>(torch.describe_storage(untyped));
-    }
-    StoragePtr storage = read.is_none() ? borrow_movable(memory, fault_guard_)
-                                        : callback_storage(read, memory.size());
+    if (!is_cpu || !memory.address()) device = to_utf8(torch.describe_storage(untyped));
+    StoragePtr storage = device == "cpu" ? borrow_movable(memory, fault_guard_)
+                                         : on_device(torch, device, untyped, memory.size());
     Captured& captured = storages_[implementation];
     captured = {std::move(storage), std::move(device), memory};
     share_with_alias(captured);
     return captured;
+  }
+
+  StoragePtr on_device(const TorchSupport& torch, const std::string& name,
+                       const nb::object& untyped, std::uint64_t size) {
+    auto& [downloader, downloads] = devices_[name];
+    if (!downloads) {
+      downloader = torch.downloader(name);
+      downloads = make_downloads(downloader);
+    }
+    return downloads->add(nb::cast<std::size_t>(downloader.attr("add")(untyped)), size);
   }
 
   // Two of torch's storages may be over the same memory, as after two calls of from_numpy().
@@ -338,7 +345,8 @@ class Capturer {
     CheckpointContent content{.fields = visit_pairs(form.fields.items()),
                               .hyperparameters_type = visit_optional(form.hyperparameters_type),
                               .module_type = visit_optional(form.module_type),
-                              .random_states = visit_optional(form.random_states)};
+                              .random_states = visit_optional(form.random_states),
+                              .notes = visit_optional(form.notes)};
     if (!form.hyperparameters.is_none())
       content.hyperparameters = visit_pairs(form.hyperparameters.attr("items")());
     node.set(lay_out_checkpoint(graph_, content));
@@ -369,6 +377,7 @@ class Capturer {
   ScratchMap<const std::byte*, Captured> storages_;  ///< By the address of the StorageImpl.
   ScratchMap<const std::byte*, const Captured*> by_address_;
   std::shared_ptr<const FaultGuard> fault_guard_ = std::make_shared<FaultGuard>();
+  std::unordered_map<std::string, std::pair<nb::object, std::shared_ptr<Downloads>>> devices_;
   std::optional<Failure> failure_;
   int depth_ = 0;
 };
@@ -388,9 +397,9 @@ void bind_capture(nb::module_& module) {
            "is_new"_a, "callee"_a, "args"_a, "kwargs"_a.none(), "items"_a, "pairs"_a,
            "state"_a.none(), "state_setter"_a.none());
   nb::class_<CheckpointForm>(module, "CheckpointForm")
-      .def(nb::init<nb::dict, object, object, object, object>(), nb::kw_only(), "fields"_a,
+      .def(nb::init<nb::dict, object, object, object, object, object>(), nb::kw_only(), "fields"_a,
            "hyperparameters"_a.none(), "hyperparameters_type"_a.none(), "module_type"_a.none(),
-           "random_states"_a.none());
+           "random_states"_a.none(), "notes"_a.none());
   module.def(
       "capture", [](nb::handle value, nb::handle hooks) { return Capturer(hooks).run(value); },
       "value"_a.none(), "hooks"_a, "The graph of a Python value. Its tensors borrow their memory.");

@@ -28,14 +28,18 @@ using namespace nb::literals;
 /// For signatures.
 using IntTuple = nb::typed<nb::tuple, int, nb::ellipsis>;
 
-/// Runs `action` without the GIL. Ctrl-C, or any signal whose handler raises, stops it.
-template <class Action>
-decltype(auto) without_gil(const Action& action) {
-  const nb::gil_scoped_release released;
-  const InterruptScope interruptible([] {
+/// While it lives, the GIL is released. Ctrl-C, or any signal whose handler raises, stops the work.
+class WithoutGil {
+  nb::gil_scoped_release released_;
+  InterruptScope interruptible_{[] {
     const nb::gil_scoped_acquire held;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  });
+  }};
+};
+
+template <class Action>
+decltype(auto) without_gil(const Action& action) {
+  const WithoutGil released;
   return action();
 }
 

@@ -3,10 +3,10 @@
 
 #include "bindings.hpp"
 #include "build.hpp"
+#include "devices.hpp"
 #include "io/posix/platform.hpp"
 #include "io/source_storage.hpp"
 #include "model/checkpoint.hpp"
-#include "streams.hpp"
 #include "value/paths.hpp"
 #include "value/walk.hpp"
 
@@ -100,17 +100,14 @@ class Loader {
   }
 
   void fill(const nb::dict& destinations) const {
-    std::vector<Transfer> transfers;
+    std::vector<Delivery> deliveries;
     Items tensors;
     for (const auto [index, destination] : destinations) {
       const StorageUse& use = uses_.at(nb::cast<std::size_t>(index));
-      transfers.push_back(make_transfer(use.storage, destination));
+      deliveries.push_back({use.storage, nb::borrow(destination)});
       tensors.push_back(use.tensors.front());
     }
-    without_gil([&] {
-      run_transfers(transfers,
-                    [&](std::size_t i) { return describe_place(root_.root(), *tensors[i]); });
-    });
+    deliver(deliveries, [&](std::size_t i) { return describe_place(root_.root(), *tensors[i]); });
   }
 
   nb::object build(const nb::list& buffers, nb::handle hooks) const {
@@ -144,8 +141,18 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("hyperparameters_type", &SavedCheckpoint::hyperparameters_type)
       .def_ro("module_type", &SavedCheckpoint::module_type)
       .def_ro("random_states", &SavedCheckpoint::random_states)
+      .def_ro("notes", &SavedCheckpoint::notes)
       .def_ro("state_nodes", &SavedCheckpoint::state_nodes)
       .def_ro("random_states_node", &SavedCheckpoint::random_states_node);
+  module.def(
+      "take_out",
+      [](const Value& state) {
+        Graph graph;
+        graph.set_root(Copier(graph).copy(*state.node));
+        state.node->set(Dict{});
+        return state.derive(std::move(graph));
+      },
+      "state"_a, "Move a value to a graph of its own, and leave an empty dict in its place.");
   module.def(
       "adopt_as_checkpoint",
       [](const Value& root) {
@@ -179,8 +186,7 @@ void bind_loader(nb::module_& module) {
       .def("cpu_buffers", &Loader::cpu_buffers,
            "Those that torch needs on the CPU, such as a Checkpoint's random states.")
       .def("fill", &Loader::fill, "destinations"_a,
-           "By index: an address, `write(offset, bytes)`, which is called on any thread, or None "
-           "to verify alone.")
+           "By index. python/bindings/devices.hpp says what a destination is.")
       .def("build", &Loader::build, "buffers"_a, "hooks"_a);
 }
 

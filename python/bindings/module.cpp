@@ -16,6 +16,8 @@ NB_MODULE(_core, module) {
   bind_weights(module);
   bind_inspection(module);
   bind_python2(module);
+  bind_devices(module);
+  bind_background(module);
   bind_store(module);
   bind_dcp(module);
 }

@@ -6,6 +6,10 @@
 namespace tensorkeep::python {
 namespace {
 
+struct PreparedStep {
+  std::function<void()> write;
+};
+
 void create(Store* self, const Address& address, std::optional<std::size_t> keep_last,
             const std::optional<KeepBest>& keep_best) {
   if (address.step) throw nb::value_error("it names a step of a store, and not a folder");
@@ -18,15 +22,26 @@ void bind_store(nb::module_& module) {
   nb::enum_<Goal>(module, "Goal").value("MIN", Goal::Min).value("MAX", Goal::Max);
   nb::class_<KeepBest>(module, "KeepBest")
       .def(nb::init<std::string, Goal, std::size_t>(), "metric"_a, "goal"_a, "count"_a);
+  nb::class_<PreparedStep>(module, "PreparedStep").def("write", [](const PreparedStep& step) {
+    without_handlers(step.write);
+  });
   nb::class_<Store>(module, "Store", "include/tensorkeep/store.hpp documents it.")
       .def("__init__", &create, "folder"_a, "keep_last"_a.none(), "keep_best"_a.none())
       .def("save",
            [](Store& store, std::int64_t step, const Value& root, const Metrics& metrics,
-              bool overwrite, bool background) {
-             without_handlers([&] {
-               store.save(step, root.document->file.graph, {metrics, overwrite, background});
-             });
+              bool overwrite) {
+             without_handlers(
+                 [&] { store.save(step, root.document->file.graph, {metrics, overwrite}); });
            })
+      .def(
+          "prepare",
+          [](const Store& store, std::int64_t step, const Value& root, const Metrics& metrics,
+             bool overwrite) {
+            return PreparedStep{without_handlers([&] {
+              return store.prepare(step, root.document->file.graph, {metrics, overwrite});
+            })};
+          },
+          nb::keep_alive<0, 1>())
       .def("steps",
            [](const Store& store) { return without_handlers([&] { return store.steps(); }); })
       .def("log",
@@ -39,13 +54,9 @@ void bind_store(nb::module_& module) {
              }
              return metrics;
            })
-      .def("best",
-           [](const Store& store, const std::string& metric, Goal goal) {
-             return without_handlers([&] { return store.best(metric, goal); });
-           })
-      .def("wait", [](const Store& store) { without_handlers([&] { store.wait(); }); })
-      .def("settle", [](const Store& store) { without_handlers([&] { store.settle(); }); })
-      .def("close", [](Store& store) { without_handlers([&] { store.close(); }); });
+      .def("best", [](const Store& store, const std::string& metric, Goal goal) {
+        return without_handlers([&] { return store.best(metric, goal); });
+      });
 }
 
 }  // namespace tensorkeep::python

@@ -135,22 +135,6 @@ class DriverDirectory final : public Directory {
   Shared driver_;
 };
 
-class CallbackStorage final : public Storage {
- public:
-  CallbackStorage(nb::handle read, std::uint64_t size) : read_(share(read)), size_(size) {}
-
-  std::uint64_t size() const override { return size_; }
-  void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    if (out.empty()) return;
-    const nb::gil_scoped_acquire gil;
-    with_memoryview(out, [&](nb::handle view) { return (*read_)(offset, view); });
-  }
-
- private:
-  Shared read_;
-  std::uint64_t size_;
-};
-
 }  // namespace
 
 SourcePtr make_source(nb::handle reader, Owner owner) {
@@ -174,27 +158,5 @@ std::unique_ptr<Sink> make_sink(nb::handle writer, Owner owner) {
 }
 
 DirectoryPtr make_directory(nb::handle driver) { return std::make_shared<DriverDirectory>(driver); }
-
-StoragePtr callback_storage(nb::handle read, std::uint64_t size) {
-  return std::make_shared<CallbackStorage>(read, size);
-}
-
-Transfer make_transfer(StoragePtr from, nb::handle destination) {
-  Transfer transfer{std::move(from)};
-  if (nb::isinstance<nb::int_>(destination)) {
-    transfer.memory = static_cast<std::byte*>(PyLong_AsVoidPtr(destination.ptr()));
-    if (!transfer.memory && transfer.from->size() > 0) {
-      throw nb::value_error("torch gave a tensor without memory");
-    }
-  } else if (!destination.is_none()) {
-    transfer.consumer = [write = share(destination)](std::uint64_t offset, auto bytes) {
-      const nb::gil_scoped_acquire gil;
-      // ctypes gives no address for memory that is read-only. Nothing writes to it.
-      const std::span writable(const_cast<std::byte*>(bytes.data()), bytes.size());
-      with_memoryview(writable, [&](nb::handle view) { return (*write)(offset, view); });
-    };
-  }
-  return transfer;
-}
 
 }  // namespace tensorkeep::python

@@ -3,10 +3,9 @@
 #include <memory>
 
 #include "gil.hpp"
-#include "io/mover.hpp"
 #include "tensorkeep/io.hpp"
 
-// Python's files and callbacks as the core's sources, sinks and storages. These functions need the
+// Python's files as the core's sources, sinks and directories. These functions need the
 // GIL. What they return does not: it takes the GIL for each call into Python.
 namespace tensorkeep::python {
 
@@ -21,11 +20,5 @@ std::unique_ptr<Sink> make_sink(nb::handle writer, Owner owner);
 
 /// `driver` is a tensorkeep._io._directory.Directory.
 DirectoryPtr make_directory(nb::handle driver);
-
-/// Memory that is not addressable, such as a GPU's, behind `read(offset, memoryview)`.
-StoragePtr callback_storage(nb::handle read, std::uint64_t size);
-
-/// `destination` is an address, `write(offset, memoryview)`, or None to verify alone.
-Transfer make_transfer(StoragePtr from, nb::handle destination);
 
 }  // namespace tensorkeep::python

@@ -3,8 +3,8 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings.hpp"
+#include "devices.hpp"
 #include "model/structure.hpp"
-#include "streams.hpp"
 #include "tensorkeep/match.hpp"
 #include "value.hpp"
 #include "value/views.hpp"
@@ -22,18 +22,16 @@ struct DenseRead {
 };
 
 void read_into(const std::vector<DenseRead>& requests) {
-  std::vector<Transfer> transfers;
+  std::vector<Delivery> deliveries;
   for (const auto& [value, strides, destination] : requests) {
     const auto* tensor = value.node->as<Tensor>();
     if (!tensor || !tensor->storage || strides.size() != tensor->shape.size()) {
       throw nb::value_error("only a strided tensor can be read into memory of the same rank");
     }
-    transfers.push_back(make_transfer(values_of(*tensor, strides), destination));
+    deliveries.push_back({values_of(*tensor, strides), destination});
   }
-  without_gil([&] {
-    run_transfers(transfers, [&](std::size_t i) {
-      return describe_place(requests[i].tensor.root(), *requests[i].tensor.node);
-    });
+  deliver(deliveries, [&](std::size_t i) {
+    return describe_place(requests[i].tensor.root(), *requests[i].tensor.node);
   });
 }
 

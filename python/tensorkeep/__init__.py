@@ -1,7 +1,7 @@
 """Fast, atomic, verified saving and loading for PyTorch, without running a file's code."""
 
 from tensorkeep import _core
-from tensorkeep._api import digest, load, load_into, load_state_dict, save
+from tensorkeep._api import digest, load, load_into, load_state_dict, restore, save, wait
 from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._commands import average, convert, diff, show, verify
 from tensorkeep._errors import (
@@ -39,7 +39,9 @@ __all__ = [
     "load_into",
     "load_state_dict",
     "open",
+    "restore",
     "save",
     "show",
     "verify",
+    "wait",
 ]

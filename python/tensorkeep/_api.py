@@ -5,12 +5,14 @@ from __future__ import annotations
 import pickle
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from tensorkeep import _core, _keywords, _torch_settings
+from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._errors import MismatchError, naming_file
 from tensorkeep._graph._reduce import capture
-from tensorkeep._io import _files
+from tensorkeep._io import _background, _files
 from tensorkeep._io._files import File
 from tensorkeep._io._urls import StorageOptions
 from tensorkeep._keywords import Patterns
@@ -39,8 +41,9 @@ def save(
     format: Literal["torch", "safetensors"] | None = None,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
+    background: bool = False,
     storage_options: StorageOptions = None,
-) -> None:
+) -> Future[None] | None:
     """Save whatever `torch.save` can, in a file that `torch.load` or safetensors opens.
 
     A path or URL is replaced atomically: the old file is whole until the new one is stored. The
@@ -52,6 +55,7 @@ def save(
         metadata: Text that describes the file. `tk.open(f).metadata` has it.
         max_shard_size: Split a state dict into files of this size, such as "5GB", and an index.
             `f` is then a folder, or the name that the files are called after.
+        background: Return a future once the values are copied, and write on another thread.
         storage_options: For the fsspec file system of a URL.
     """
     name = _keywords.refuse_script_definition if _keywords.stores_code(pickle_module) else None
@@ -62,8 +66,28 @@ def save(
     notes = dict(metadata or {})
     if not all(isinstance(text, str) for text in (*notes, *notes.values())):
         raise TypeError("the keys and values of metadata must be strings")
-    with naming_file(_files.name_of(f)):
-        _files.write(capture(obj, name), f, storage_options, notes, output)
+
+    def describe() -> _core.Node:
+        with naming_file(_files.name_of(f)):
+            return capture(obj, name)
+
+    if background:
+        return _files.write_in_background(describe, f, storage_options, notes, output)
+    _files.write(describe(), f, storage_options, notes, output)
+    return None
+
+
+def wait(*, free_memory: bool = False) -> None:
+    """Return once every background save has landed, and raise a failure that nobody has seen.
+
+    Args:
+        free_memory: Also give back the memory that such saves keep for their copies.
+    """
+    try:
+        _background.wait()
+    finally:
+        if free_memory:
+            _core.release_snapshot_memory()
 
 
 class _LoadOptions(TypedDict, total=False):
@@ -211,6 +235,7 @@ def load_into(
     imports: Iterable[str] = (),
     strict: bool = True,
     skip_misshapen: bool = False,
+    map_location: MapLocation = None,
     verify: bool = True,
     storage_options: StorageOptions = None,
 ) -> LoadedKeys:
@@ -223,15 +248,57 @@ def load_into(
 
     `key`, `include`, `exclude` and `rename_keys` are as in `load_state_dict`. What they leave out,
     and with `skip_misshapen` a weight of another shape, is no error, and is in `skipped_keys`.
+    Tensors on the meta device go where `map_location` says, or where the module's others are.
     """
     from tensorkeep._graph._weights import FileWeights
-    from tensorkeep._torch._into import fill_module
+    from tensorkeep._torch import _devices, _into
 
     policy = Policy(trusted, imports=imports)
     selection = _keywords.selection(include, exclude, rename_keys)
     with _files.parsed(f, verify, storage_options) as file:
-        weights = FileWeights(_core.find_weights(file.root, key), policy, verify, materialize)
-        return fill_module(module, weights, strict, selection, skip_misshapen)
+        place = _devices.of_module(module) if map_location is None else map_location
+        weights = FileWeights(
+            _core.find_weights(file.root, key), policy, verify, materialize, place
+        )
+        fill = _into.Fill(module, weights, strict, selection, skip_misshapen)
+        fill.check()
+        return fill.apply()
+
+
+def restore(
+    f: File,
+    module: nn.Module | None = None,
+    optimizer: Any = None,
+    scheduler: Any = None,
+    *,
+    state: Mapping[str, Any] | None = None,
+    rng: bool | None = None,
+    map_location: MapLocation = None,
+    trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
+    verify: bool = True,
+    storage_options: StorageOptions = None,
+) -> Checkpoint:
+    """`load(f).restore(...)`, without holding the checkpoint twice: weights are read into place as
+    by `load_into`, and what is not asked for is not read.
+
+    Returns the rest of the Checkpoint: its hyperparameters, epoch, step, loss and extra.
+    """
+    from tensorkeep._graph._weights import FileWeights
+    from tensorkeep._torch import _devices
+    from tensorkeep._training import _holders, _restoring
+
+    policy = Policy(trusted, imports=imports)
+    targets = _holders.by_field(module, optimizer, scheduler, state)
+    with _files.parsed(f, verify, storage_options) as file:
+        if file.root.get(_core.CHECKPOINT_KEY) is None:
+            raise MismatchError("it is not a tk.Checkpoint", remedy="Read it with tk.load_into")
+        weights = {}
+        for path, holder, node in _restoring.take_weights(file.root, targets):
+            place = _devices.of_module(holder) if map_location is None else map_location
+            weights[path] = FileWeights(node, policy, verify, materialize, place)
+        checkpoint: Checkpoint = materialize(file.root, policy, "cpu")
+        return checkpoint._restore_once(targets, rng, weights)
 
 
 def digest(obj: object) -> str:

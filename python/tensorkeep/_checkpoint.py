@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorkeep import _core
-from tensorkeep._errors import MismatchError, UnsavableError
+from tensorkeep._errors import CorruptError, UnsavableError
 from tensorkeep._graph._reduce import SavedAsCheckpoint
 from tensorkeep._names import dotted_name
 from tensorkeep._trust import _instances
+from tensorkeep._trust._policy import Policy, require_data
+from tensorkeep._trust._recipe import expect
 
 if TYPE_CHECKING:
     from torch import nn
 
     from tensorkeep._torch._borrow import BorrowedTensor
-    from tensorkeep._trust._policy import Policy
 
 M = TypeVar("M", bound="nn.Module")
 
 _STATE_DICTS: tuple[str, ...] = tuple(_core.CHECKPOINT_STATES)
-_MODULE, _OPTIMIZER, _ = _STATE_DICTS
-_FIELDS = (*_STATE_DICTS, "epoch", "step", "loss", "extra")
+_MODULE, _STATE = _STATE_DICTS[0], "state"
+_PROGRESS = ("epoch", "step", "loss")
 
 
 class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
@@ -33,12 +35,16 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
     changed them is an error: take a `snapshot()` to keep one.
 
     It is also a mapping of what is on disk: "module_state_dict", "optimizer_state_dict",
-    "scheduler_state_dict", "epoch", "step", "loss", "extra" and each hyperparameter, where given.
+    "scheduler_state_dict", "state", "epoch", "step", "loss", "extra" and each hyperparameter, where
+    given.
 
     Args:
         module: A module, or its state dict. So too `optimizer` and `scheduler`.
         hyperparameters: A dict, NamedTuple, dataclass or argparse.Namespace.
-        extra: Anything else that can be saved, such as an EMA's state dict.
+        state: Further objects by name: whatever has `state_dict` and `load_state_dict`, random
+            generators, tensors, and lists and dicts of these.
+        trainable_only: Leave out the frozen parameters of `module`, and keep their digest.
+        extra: Anything else that can be saved.
     """
 
     __module__ = "tensorkeep"
@@ -53,35 +59,37 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         optimizer: Any = None,
         scheduler: Any = None,
         *,
+        state: Mapping[str, Any] | None = None,
+        trainable_only: bool = False,
         epoch: int | None = None,
         step: int | None = None,
         loss: Any = None,
         extra: Any = None,
     ) -> None:
         from tensorkeep._torch import _borrow, _rng
+        from tensorkeep._training import _holders, _keeping
 
-        holders = (module, optimizer, scheduler)
-        states = [h if h is None or isinstance(h, Mapping) else h.state_dict() for h in holders]
+        holders = _holders.by_field(module, optimizer, scheduler, state)
+        fields, notes = _keeping.states_and_notes(holders, trainable_only)
         if hasattr(loss, "detach"):
             loss = loss.detach().clone()
-        given = dict(zip(_FIELDS, (*states, epoch, step, loss, extra), strict=True))
+        given = {"epoch": epoch, "step": step, "loss": loss, "extra": extra}
+        fields |= {name: value for name, value in given.items() if value is not None}
         self._borrowed: list[BorrowedTensor] = []
         # For each state that came from a file, the names in it that are neither data nor trusted.
-        self._beyond_data: dict[str, set[str]] = {}
-
-        def borrow(tensor: Any) -> Any:
-            self._borrowed.append(_borrow.BorrowedTensor(tensor))
-            return tensor
-
-        self._fields: dict[str, Any] = _borrow.map_tensors(
-            {name: value for name, value in given.items() if value is not None}, borrow
+        self._beyond_data: dict[tuple[str, ...], set[str]] = {}
+        self._fields: dict[str, Any]
+        self._values: dict[Any, Any] | None
+        self._fields, self._values = _borrow.freeze(
+            (fields, _as_dict(hyperparameters)),
+            lambda tensor: self._borrowed.append(_borrow.BorrowedTensor(tensor)),
         )
-        self._values: dict[Any, Any] | None = _borrow.map_tensors(_as_dict(hyperparameters), borrow)
         self._record_class = None if _is_dict(hyperparameters) else type(hyperparameters)
         self._notes: dict[str, Any] = {
             "hyperparameters_type": self._record_class and dotted_name(self._record_class),
             "module_type": None if _is_dict(module) else dotted_name(type(module)),
             "rng": _rng.capture(),
+            "checks": notes or None,
         }
 
     @property
@@ -131,42 +139,32 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         optimizer: Any = None,
         scheduler: Any = None,
         *,
-        rng: bool = True,
+        state: Mapping[str, Any] | None = None,
+        rng: bool | None = None,
     ) -> None:
         """Copy the saved state into the given objects, which share no memory with it afterwards.
 
-        The random generators are restored too, unless `rng` is False or another rank saved them.
+        If any of them does not fit, it raises MismatchError and none has changed.
+
+        Args:
+            state: Some or all of the objects that were saved under these names.
+            rng: Whether to restore the global random generators. By default they are restored if an
+                optimizer is. Those that another rank saved never are.
         """
-        from tensorkeep._graph import _weights
-        from tensorkeep._torch import _borrow, _into, _rng
+        from tensorkeep._training._holders import by_field
 
-        self._check_borrowed()
-        for name, target in zip(_STATE_DICTS, (module, optimizer, scheduler), strict=True):
-            if target is None:
-                continue
-            if name not in self._fields:
-                raise MismatchError(f"the checkpoint has no {name.partition('_')[0]} state")
-            if names := self._beyond_data.get(name):
-                _weights.require_data_or_own(names, target.state_dict())
-        state = self._notes.get("rng") if rng else None
-        if state is not None:
-            _weights.require_data_or_own(self._beyond_data.get("rng", ()), None)
-            _rng.check(state)
-        if optimizer is not None:
-            _check_optimizer(optimizer, self._fields[_OPTIMIZER])
-
-        if module is not None:
-            _into.fill_module(module, _weights.LoadedWeights(self._fields[_MODULE]), True)
-        for name, target in zip(_STATE_DICTS[1:], (optimizer, scheduler), strict=True):
-            if target is not None:
-                target.load_state_dict(_borrow.clone_all(self._fields[name]))
-        if state is not None and state["rank"] == _rng.rank():
-            _rng.restore(state)
+        self._restore(by_field(module, optimizer, scheduler, state), rng)
 
     def build(self, factory: Callable[..., M]) -> M:
-        """Call `factory(**hyperparameters)`, usually a class, and load the weights into it."""
-        module = factory(**(self._values or {}))
-        self.restore(module, rng=False)
+        """Call `factory`, usually a class, with the hyperparameters that it takes, and load the
+        weights into the result, in the dtypes that they were saved in."""
+        from tensorkeep._training._restoring import adopt_dtypes
+
+        module = factory(**_arguments_for(factory, self._values or {}))
+        if isinstance(saved := self._fields.get(_MODULE), Mapping):
+            self._require_data({_MODULE: module})
+            adopt_dtypes(module, saved, (self._notes["checks"] or {}).get("dtypes", {}))
+        self.restore(module)
         return module
 
     if not TYPE_CHECKING:
@@ -192,9 +190,10 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
     def __repr__(self) -> str:
         facts = [
             self.module_type,
-            *(f"{n}={self._fields[n]}" for n in _FIELDS[3:6] if n in self._fields),
+            *(f"{n}={self._fields[n]}" for n in _PROGRESS if n in self._fields),
         ]
         held = [name.partition("_")[0] for name in _STATE_DICTS if name in self._fields]
+        held += list(states) if isinstance(states := self._fields.get(_STATE), dict) else []
         text = ", ".join(str(fact) for fact in (*facts, *held) if fact)
         return f"<tensorkeep.Checkpoint {_core.printable(text)}>"
 
@@ -202,6 +201,37 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         # For copy.deepcopy and multiprocessing. A copy has borrowed nothing.
         self._check_borrowed()
         return object.__new__, (Checkpoint,), {**vars(self), "_borrowed": []}
+
+    def _restore(self, targets: dict[str, Any], rng: bool | None, weights: Any = None) -> None:
+        from tensorkeep._torch import _rng
+        from tensorkeep._training._restoring import Restore
+
+        self._check_borrowed()
+        self._require_data(targets)
+        restore = Restore(targets, self._fields, self._notes["checks"] or {}, weights)
+        states = self._notes["rng"] if (restore.has_optimizer if rng is None else rng) else None
+        if states is not None:
+            require_data(self._beyond_data.get(("rng",), ()))
+            _rng.check(states)
+        restore.apply()
+        if states is not None and states["rank"] == _rng.rank():
+            _rng.restore(states)
+
+    def _restore_once(self, targets: dict[str, Any], rng: bool | None, weights: Any) -> Checkpoint:
+        """Give the states away, and return what is left."""
+        self._restore(targets, rng, weights)
+        states = (*_STATE_DICTS, _STATE)
+        return self._with({k: v for k, v in self._fields.items() if k not in states}, self._values)
+
+    def _require_data(self, targets: dict[str, Any]) -> None:
+        from tensorkeep._graph._weights import require_data_or_own
+        from tensorkeep._training._holders import state_of
+
+        by_path: dict[tuple[str, ...], Any] = {(field,): one for field, one in targets.items()}
+        by_path |= {(_STATE, name): one for name, one in targets.get(_STATE, {}).items()}
+        for path, target in by_path.items():
+            if names := self._beyond_data.get(path):
+                require_data_or_own(names, state_of(target, path))
 
     def _with(self, fields: dict[str, Any], values: dict[Any, Any] | None) -> Checkpoint:
         """One like this, with content that it has not borrowed."""
@@ -230,6 +260,7 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
             hyperparameters_type=self._notes["hyperparameters_type"],
             module_type=self._notes["module_type"],
             random_states=self._notes["rng"],
+            notes=self._notes["checks"],
         )
 
     @staticmethod
@@ -241,10 +272,14 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
             "hyperparameters_type": saved.hyperparameters_type,
             "module_type": saved.module_type,
             "rng": saved.random_states,
+            "checks": _checked_notes(saved.notes),
         }
-        states = {**saved.state_nodes, "rng": saved.random_states_node}
+        nodes: dict[Any, Any] = {(name,): node for name, node in saved.state_nodes.items()}
+        if others := nodes.pop((_STATE,), None):
+            nodes |= {(_STATE, key.scalar): node for key, node in others.pairs}
+        nodes["rng",] = saved.random_states_node
         checkpoint._beyond_data = {
-            name: policy.beyond_data(node) for name, node in states.items() if node
+            path: policy.beyond_data(node) for path, node in nodes.items() if node
         }
         checkpoint._record_class = _find_record_class(saved, policy)
         return checkpoint
@@ -282,15 +317,26 @@ def _as_dict(hyperparameters: Any) -> dict[Any, Any] | None:
     )
 
 
-def _check_optimizer(optimizer: Any, saved: Any) -> None:
-    """torch would find this out only after the module had been restored."""
-    if not hasattr(optimizer, "param_groups") or "param_groups" not in saved:
-        return
-    sizes = [
-        [len(g["params"]) for g in groups]
-        for groups in (saved["param_groups"], optimizer.param_groups)
-    ]
-    if sizes[0] != sizes[1]:
-        raise MismatchError(
-            f"the saved optimizer has parameter groups of sizes {sizes[0]}, and this one {sizes[1]}"
-        )
+def _checked_notes(notes: Any) -> Any:
+    """A dict of texts, and of dicts of them."""
+    try:
+        if notes is not None:
+            expect(expect(notes, dict).get("frozen", ""), str)
+            for table in ("kinds", "dtypes"):
+                for text in expect(notes.get(table, {}), dict).values():
+                    expect(text, str)
+    except TypeError as error:
+        raise CorruptError("the Checkpoint's own record is malformed") from error
+    return notes
+
+
+def _arguments_for(factory: Callable[..., Any], values: dict[Any, Any]) -> dict[Any, Any]:
+    """Hyperparameters also have settings for training, such as the learning rate."""
+    from torch import nn
+
+    if getattr(factory, "__init__", None) is nn.Module.__init__:
+        return {}
+    parameters = inspect.signature(factory).parameters
+    if any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        return values
+    return {name: value for name, value in values.items() if name in parameters}

@@ -233,7 +233,7 @@ class ObjectForm:
     def __init__(self, *, is_new: bool, callee: object, args: object, kwargs: object | None, items: object, pairs: object, state: object | None, state_setter: object | None) -> None: ...
 
 class CheckpointForm:
-    def __init__(self, *, fields: dict, hyperparameters: object | None, hyperparameters_type: object | None, module_type: object | None, random_states: object | None) -> None: ...
+    def __init__(self, *, fields: dict, hyperparameters: object | None, hyperparameters_type: object | None, module_type: object | None, random_states: object | None, notes: object | None) -> None: ...
 
 def capture(value: object | None, hooks: object) -> Node:
     """The graph of a Python value. Its tensors borrow their memory."""
@@ -259,10 +259,18 @@ class SavedCheckpoint:
     def random_states(self) -> object: ...
 
     @property
+    def notes(self) -> object: ...
+
+    @property
     def state_nodes(self) -> dict[str, Node]: ...
 
     @property
     def random_states_node(self) -> Node | None: ...
+
+def take_out(state: Node) -> Node:
+    """
+    Move a value to a graph of its own, and leave an empty dict in its place.
+    """
 
 def adopt_as_checkpoint(root: Node) -> None:
     """
@@ -307,9 +315,7 @@ class Loader:
         """
 
     def fill(self, destinations: dict) -> None:
-        """
-        By index: an address, `write(offset, bytes)`, which is called on any thread, or None to verify alone.
-        """
+        """By index. python/bindings/devices.hpp says what a destination is."""
 
     def build(self, buffers: list, hooks: object) -> object: ...
 
@@ -348,8 +354,7 @@ def convert(source: Address, destination: Address, conversion: Conversion, outpu
 
 def average(inputs: Sequence[Address], destination: Address, conversion: Conversion, output: Output, reading: ReadOptions) -> tuple[str, str]: ...
 
-def averaged(labelled_state_dicts: Sequence[tuple[str, Node]], conversion: Conversion) -> Node:
-    """The sums are taken as it is read."""
+def open_average(inputs: Sequence[Address], conversion: Conversion, reading: ReadOptions) -> Node: ...
 
 def find_weights(root: Node, key: str | None) -> Node: ...
 
@@ -483,6 +488,52 @@ def decode_python2(root: Node, encoding: str, errors: str) -> None:
     Decode Python 2's strings in place, as pickle would with these arguments.
     """
 
+class ByteView:
+    """include/tensorkeep/storage.hpp documents it."""
+
+    @property
+    def offset(self) -> int: ...
+
+    @property
+    def shape(self) -> list[int]: ...
+
+    @property
+    def strides(self) -> list[int]: ...
+
+class StagedPiece:
+    """src/io/device.hpp documents it."""
+
+    @property
+    def storage(self) -> int: ...
+
+    @property
+    def views(self) -> list[ByteView]: ...
+
+    @property
+    def offset(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def at(self) -> int: ...
+
+class CopiedBytes:
+    """A buffer in a snapshot's memory."""
+
+def snapshot(root: Node) -> Node:
+    """src/io/snapshot.hpp documents it."""
+
+def snapshot_values(tensors: Node) -> list[CopiedBytes]:
+    """
+    The same for a list of plain tensors: the values of each, in row-major order.
+    """
+
+def release_snapshot_memory() -> None: ...
+
+def fail_at_exit() -> None:
+    """Make the process's exit status 1."""
+
 class Goal(enum.Enum):
     MIN = 0
 
@@ -491,24 +542,23 @@ class Goal(enum.Enum):
 class KeepBest:
     def __init__(self, metric: str, goal: Goal, count: int) -> None: ...
 
+class PreparedStep:
+    def write(self) -> None: ...
+
 class Store:
     """include/tensorkeep/store.hpp documents it."""
 
     def __init__(self, folder: Address, keep_last: int | None, keep_best: KeepBest | None) -> None: ...
 
-    def save(self, arg0: int, arg1: Node, arg2: Mapping[str, float], arg3: bool, arg4: bool, /) -> None: ...
+    def save(self, arg0: int, arg1: Node, arg2: Mapping[str, float], arg3: bool, /) -> None: ...
+
+    def prepare(self, arg0: int, arg1: Node, arg2: Mapping[str, float], arg3: bool, /) -> PreparedStep: ...
 
     def steps(self) -> list[int]: ...
 
     def log(self) -> dict[int, dict[str, float]]: ...
 
     def best(self, arg0: str, arg1: Goal, /) -> int | None: ...
-
-    def wait(self) -> None: ...
-
-    def settle(self) -> None: ...
-
-    def close(self) -> None: ...
 
 class Chunk:
     def __init__(self, shard: str, offsets: Sequence[int], sizes: Sequence[int]) -> None: ...

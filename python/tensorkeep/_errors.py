@@ -88,6 +88,14 @@ class UnsavableError(Error, RuntimeError, TypeError, pickle.PicklingError):
     __module__ = "tensorkeep"
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a type of its own only for a GPU's, and `load_state_dict` keeps just the words."""
+    phrases = ("out of memory", "can't allocate memory")
+    return type(error).__name__ == "OutOfMemoryError" or (
+        type(error) is RuntimeError and any(phrase in str(error) for phrase in phrases)
+    )
+
+
 @contextmanager
 def naming_file(file: str) -> Iterator[None]:
     """Name the file in any of our errors. One that it names already is a place within this one."""

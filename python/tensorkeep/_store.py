@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 import os
-import threading
-import weakref
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, TypeAlias
 
 from tensorkeep import _api, _core
 from tensorkeep._graph._reduce import capture
-from tensorkeep._io import _files
+from tensorkeep._io import _background, _files
 
 Mode: TypeAlias = Literal["min", "max"]
 
@@ -47,8 +46,6 @@ class Store:
         best = keep_best and _core.KeepBest(keep_best[0], _goal(keep_best[1]), keep_best[2])
         # With the slash, no name is taken for a step.
         self._core = _core.Store(_files.resolve(os.path.join(self.directory, "")), keep_last, best)
-        # It reports a failure that no later call was there to raise.
-        weakref.finalize(self, self._core.wait)
 
     def save(
         self,
@@ -58,17 +55,21 @@ class Store:
         *,
         background: bool = False,
         overwrite: bool = False,
-    ) -> None:
+    ) -> Future[None] | None:
         """Save whatever `tk.save` can. A step that exists is a FileExistsError unless `overwrite`.
 
-        With `background`, it returns once the tensors are copied, so training may change them.
+        With `background`, it returns a future once the tensors are copied.
         """
         numbers = {name: _as_float(value) for name, value in (metrics or {}).items()}
-        root = capture(obj)
-        self._core.save(operator.index(step), root, numbers, bool(overwrite), bool(background))
+        number, options = operator.index(step), (numbers, bool(overwrite))
         if background:
-            # Python waits for this thread, even in a worker process, which skips exit handlers.
-            threading.Thread(target=self._core.settle, daemon=False).start()
+            return _background.start(
+                self.directory, lambda: self._core.prepare(number, capture(obj), *options).write
+            )
+        _background.settle(self.directory)
+        with _background.reporting_earlier():
+            self._core.save(number, capture(obj), *options)
+        return None
 
     def load(self, step: SupportsIndex | None = None, *args: Any, **options: Any) -> Any:
         """A step, by default the latest. The other arguments are those of `tk.load`."""
@@ -81,10 +82,12 @@ class Store:
 
     def steps(self) -> list[int]:
         """In ascending order."""
+        self.wait()
         return self._core.steps()
 
     def metrics(self) -> dict[int, dict[str, float]]:
         """Each step's metrics, in the order in which the steps were saved."""
+        self.wait()
         return self._core.log()
 
     def best(self, metric: str, mode: Mode | None = None) -> int | None:
@@ -94,15 +97,19 @@ class Store:
         """
         if mode is None:
             mode = self._keep_best[1] if self._keep_best and self._keep_best[0] == metric else "min"
+        self.wait()
         return self._core.best(metric, _goal(mode))
 
     def wait(self) -> None:
         """Return once the background save is on disk."""
-        self._core.wait()
+        _background.wait(self.directory)
 
     def close(self) -> None:
         """Wait, and free the memory that background saves reuse."""
-        self._core.close()
+        try:
+            self.wait()
+        finally:
+            _core.release_snapshot_memory()
 
     def __enter__(self) -> Self:
         return self

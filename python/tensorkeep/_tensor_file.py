@@ -119,7 +119,8 @@ class TensorFile(Mapping[str, "Tensor"]):
 
         node = self._open_nodes()[path]
         if not (saved := node.tensor) or not saved.is_plain:
-            return self[path][index]
+            whole = self[path]
+            return (whole.to_dense() if "sparse" in str(whole.layout) else whole)[index]
 
         def read(parts: list[list[tuple[int, int, int]]]) -> list[Tensor]:
             views = _core.parts_of(node, parts)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import concurrent.futures.thread
 import dataclasses
-import logging
-import threading
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -14,8 +12,10 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 
 from tensorkeep._dcp._reader import LoadPlanner, StorageReader
+from tensorkeep._dcp._stager import Stager
 from tensorkeep._dcp._writer import CheckpointId, StorageWriter
 from tensorkeep._errors import Error
+from tensorkeep._io import _background
 from tensorkeep._io._urls import StorageOptions
 from tensorkeep._trust._resolver import package_names
 
@@ -34,25 +34,6 @@ __all__ = [
 FileSystemReader, FileSystemWriter = StorageReader, StorageWriter
 
 
-class _Outcome(Future[Any]):
-    """A future that knows whether anyone has learnt how it ended."""
-
-    is_seen = False
-
-    def result(self, timeout: float | None = None) -> Any:
-        self.exception(timeout)
-        return super().result()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self.is_seen = True
-        return error
-
-
-# Two saves at once would mix their collectives, and remove each other's shards.
-_unfinished: list[_Outcome] = []
-
-
 def save(
     state_dict: dict[str, Any],
     *,
@@ -62,9 +43,10 @@ def save(
     **options: Any,
 ) -> dcp.Metadata:
     """DCP's `save` with our writer. Every rank calls it, and `options` are DCP's."""
-    _wait()
     writer = _writer(storage_writer, storage_options)
-    with _plain_errors():
+    # Two saves at once would mix their collectives, and remove each other's shards.
+    _background.settle()
+    with _background.reporting_earlier(), _plain_errors():
         metadata: dcp.Metadata = dcp.save(
             state_dict, checkpoint_id=checkpoint_id, storage_writer=writer, **options
         )
@@ -83,23 +65,23 @@ def async_save(
 
     Returns what DCP's does, which is a future unless the stager is asynchronous too.
     """
-    _wait()
     writer = _writer(storage_writer, storage_options)
-    response: Any = dcp.async_save(
-        state_dict, checkpoint_id=checkpoint_id, storage_writer=writer, **options
-    )
-    outcome = _Outcome()
+    if not options.keys() & {"async_stager", "async_checkpointer_type"} and isinstance(
+        writer, StorageWriter
+    ):
+        options["async_stager"] = Stager()
+    response: Any = None
 
-    def finish(upload: Future[Any]) -> None:
-        try:
-            with _plain_errors():
-                outcome.set_result(upload.result())
-        except BaseException as error:
-            outcome.set_exception(error)
+    def prepare() -> Callable[[], Any]:
+        nonlocal response
+        response = dcp.async_save(
+            state_dict, checkpoint_id=checkpoint_id, storage_writer=writer, **options
+        )
+        upload: Future[Any] = getattr(response, "upload_completion", response)
+        return _plain_errors()(upload.result)
 
-    outcome.set_running_or_notify_cancel()
-    _unfinished.append(outcome)
-    getattr(response, "upload_completion", response).add_done_callback(finish)
+    folder = checkpoint_id or getattr(writer, "_path", None) or ""
+    outcome = _background.start(os.fsdecode(folder), prepare)
     if hasattr(response, "upload_completion"):
         return dataclasses.replace(response, upload_completion=outcome)
     return outcome
@@ -121,7 +103,7 @@ def load(
 
     `trusted`, `imports` and `verify` are as in `tk.load`, and `options` are DCP's.
     """
-    _wait()
+    _background.wait()
     trusted, imports = list(trusted), package_names(imports)
     if storage_reader and (storage_options or not verify):
         raise TypeError("pass storage_options and verify to the StorageReader")
@@ -165,26 +147,6 @@ def _writer(given: dcp.StorageWriter | None, options: StorageOptions) -> dcp.Sto
     if given and options:
         raise TypeError("pass storage_options to the StorageWriter")
     return given or StorageWriter(storage_options=options)
-
-
-def _wait() -> None:
-    concurrent.futures.wait(_unfinished)
-    while _unfinished:
-        outcome = _unfinished.pop()
-        if not outcome.is_seen and (error := outcome.exception()):
-            error.add_note("It is from an earlier async_save, whose result nobody asked for.")
-            raise error
-
-
-def _wait_at_exit() -> None:
-    try:
-        _wait()
-    except BaseException:
-        logging.getLogger("tensorkeep").exception("the last async_save failed")
-
-
-# This runs before Python's thread pools, which uploads need, refuse new work. atexit is too late.
-threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
 
 
 @contextmanager

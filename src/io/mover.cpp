@@ -98,8 +98,10 @@ std::size_t move_neighbours(std::span<const Transfer> transfers, Buffer& buffer)
   return count;
 }
 
-void move_all(std::span<const Transfer> transfers,
-              const std::function<std::string(std::size_t)>& describe) {
+}  // namespace
+
+void move_unverified(std::span<const Transfer> transfers,
+                     const std::function<std::string(std::size_t)>& describe) {
   Access access = Access::Parallel;
   bool buffered = false;
   for (const Transfer& transfer : transfers) {
@@ -125,11 +127,9 @@ void move_all(std::span<const Transfer> transfers,
   });
 }
 
-}  // namespace
-
 void run_transfers(std::span<const Transfer> transfers,
                    const std::function<std::string(std::size_t)>& describe) {
-  move_all(transfers, describe);
+  move_unverified(transfers, describe);
   for (std::size_t i = 0; i < transfers.size(); ++i) {
     with_context([&] { return describe(i); }, [&] { transfers[i].from->verify(); });
   }
@@ -145,7 +145,7 @@ std::vector<std::string> try_transfers(std::span<const Transfer> transfers) {
     }
   };
   const auto move = [](std::span<const Transfer> some) {
-    move_all(some, [](std::size_t) { return "its data"; });
+    move_unverified(some, [](std::size_t) { return "its data"; });
   };
   // A failed checksum shows at the end. Any other damage stops the pass, so then each goes alone.
   const bool all_moved = failure_of([&] { move(transfers); }).empty();

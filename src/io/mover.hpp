@@ -25,7 +25,11 @@ struct Transfer {
 void run_transfers(std::span<const Transfer> transfers,
                    const std::function<std::string(std::size_t)>& describe);
 
-/// The same, but it goes on past damage. Returns what is wrong with each, or nothing.
+/// The same, for a caller that verifies the storages itself.
+void move_unverified(std::span<const Transfer> transfers,
+                     const std::function<std::string(std::size_t)>& describe);
+
+/// As run_transfers(), but it goes on past damage. Returns what is wrong with each, or nothing.
 std::vector<std::string> try_transfers(std::span<const Transfer> transfers);
 
 }  // namespace tensorkeep

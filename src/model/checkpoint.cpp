@@ -49,11 +49,18 @@ Items cpu_state(const Graph& graph) {
   Finder rng_in;
   Items found;
   Items optimizers;
+  Items others;
   for (const Node& node : graph.nodes()) {
     const Node* notes = node.is<Dict>() ? node.as<Dict>()->find(kCheckpointKey) : nullptr;
     if (!notes) continue;
     if (Node* rng = rng_in(notes, kRandomStatesKey)) found.push_back(rng);
     optimizers.push_back(node.as<Dict>()->find(kOptimizerStateKey));
+    if (Node* states = node.as<Dict>()->find(kOtherStatesKey)) others.push_back(states);
+  }
+  // Among the other states, bytes are those of random generators.
+  for (Node* node : reachable(others)) {
+    if (node->is<Tensor>() && node->as<Tensor>()->dtype == DType::UInt8) found.push_back(node);
+    optimizers.push_back(node);
   }
   for (Node* step : step_counters(optimizers)) found.push_back(step);
   return found;

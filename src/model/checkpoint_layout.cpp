@@ -13,14 +13,14 @@
 namespace tensorkeep {
 namespace {
 
-constexpr std::int64_t kVersion = 1;
+constexpr std::int64_t kVersion = 2;
 
 /// Equal for keys that Python takes for equal. Any but a scalar is one node wherever it occurs.
 std::string key_of(const Node& key) {
-  if (const auto* text = key.as<Text>()) return "s" + text->utf8;
+  if (const auto* text = key.as<Text>()) return fmt::format("s{}", text->utf8);
   const bool is_scalar =
       key.is<std::int64_t>() || key.is<double>() || key.is<bool>() || key.is<None>();
-  return is_scalar ? "n" + describe(key) : fmt::format("#{}", key.id());
+  return is_scalar ? fmt::format("n{}", describe(key)) : fmt::format("#{}", key.id());
 }
 
 std::string key_of(std::string_view name) { return fmt::format("s{}", name); }
@@ -68,12 +68,14 @@ Dict lay_out_checkpoint(Graph& graph, const CheckpointContent& content) {
   const auto or_none = [&](Node* node) { return node ? node : graph.add(None{}); };
   Node* hyperparameters =
       content.hyperparameters ? graph.add(Dict{*content.hyperparameters}) : nullptr;
-  Node* record = add_dict(graph, {{"version", graph.add(kVersion)},
-                                  {"fields", graph.add(std::move(field_names))},
-                                  {"hyperparameters", or_none(hyperparameters)},
-                                  {"hyperparameters_type", or_none(content.hyperparameters_type)},
-                                  {"module_type", or_none(content.module_type)},
-                                  {std::string(kRandomStatesKey), or_none(content.random_states)}});
+  Node* record =
+      add_dict(graph, {{"version", graph.add(content.notes ? kVersion : std::int64_t{1})},
+                       {"fields", graph.add(std::move(field_names))},
+                       {"hyperparameters", or_none(hyperparameters)},
+                       {"hyperparameters_type", or_none(content.hyperparameters_type)},
+                       {"module_type", or_none(content.module_type)},
+                       {std::string(kRandomStatesKey), or_none(content.random_states)}});
+  if (content.notes) record->as<Dict>()->pairs.emplace_back(graph.text("notes"), content.notes);
   flat.pairs.emplace_back(graph.text(kCheckpointKey), record);
   return flat;
 }
@@ -82,9 +84,9 @@ std::optional<CheckpointContent> read_checkpoint(const Node& node) {
   const Dict* record = checkpoint_record(node);
   const Node* version = record ? record->find("version") : nullptr;
   if (!version || !version->is<std::int64_t>()) return std::nullopt;
-  if (*version->as<std::int64_t>() != kVersion) {
+  if (*version->as<std::int64_t>() < 1 || *version->as<std::int64_t>() > kVersion) {
     throw FormatError(
-        fmt::format("it is a Checkpoint of version {}, and this tensorkeep reads version {}",
+        fmt::format("it is a Checkpoint of version {}, and this tensorkeep reads up to {}",
                     *version->as<std::int64_t>(), kVersion),
         "Upgrade tensorkeep");
   }
@@ -97,7 +99,8 @@ std::optional<CheckpointContent> read_checkpoint(const Node& node) {
   CheckpointContent content{
       .hyperparameters_type = text_or_null(record->find("hyperparameters_type")),
       .module_type = text_or_null(record->find("module_type")),
-      .random_states = record->find(kRandomStatesKey)};
+      .random_states = record->find(kRandomStatesKey),
+      .notes = record->find("notes")};
   if (values && values->is<Dict>()) content.hyperparameters = values->as<Dict>()->pairs;
   read_top_level(*node.as<Dict>(), field_names->as<List>()->items, content);
   return content;

@@ -8,8 +8,8 @@
 
 #include <fmt/format.h>
 
-#include "io/mover.hpp"
 #include "io/parallel.hpp"
+#include "io/snapshot.hpp"
 #include "store/prune.hpp"
 #include "store/step_reader.hpp"
 #include "store/step_writer.hpp"
@@ -29,18 +29,11 @@ Retention checked(Retention retention) {
   return retention;
 }
 
-// Copies the storages into `memory`, and points them at their copies.
-void snapshot(std::vector<store::NewStorage>& storages, Buffer& memory) {
-  std::uint64_t total = 0;
-  for (const store::NewStorage& storage : storages) total += storage.bytes->size();
-  std::span<std::byte> room = memory.take(total);
-  std::vector<Transfer> transfers;
-  for (store::NewStorage& storage : storages) {
-    const auto copy = room.first(storage.bytes->size());
-    room = room.subspan(copy.size());
-    transfers.push_back({std::exchange(storage.bytes, borrow(copy)), copy.data()});
-  }
-  run_transfers(transfers, [](std::size_t) { return "a tensor"; });
+void take_snapshot(std::vector<store::NewStorage>& storages) {
+  std::vector<StoragePtr> bytes;
+  for (const store::NewStorage& storage : storages) bytes.push_back(storage.bytes);
+  bytes = snapshot(bytes);
+  for (std::size_t i = 0; i < storages.size(); ++i) storages[i].bytes = bytes[i];
 }
 
 }  // namespace
@@ -72,26 +65,24 @@ class Store::State {
     pending.wait();
   }
 
-  void close() {
-    const std::unique_lock lock = hold();
-    finish();
-    snapshot_memory_ = {};
-  }
-
   void save(std::int64_t step, const Graph& graph, const SaveOptions& options) {
     const std::unique_lock lock = hold();
     finish();
     const auto saved = [](State* state) { state->is_saving_ = false; };
     const std::unique_ptr<State, decltype(saved)> saving(this, saved);
     is_saving_ = true;
-    folder_.require_locks();
-    store::check_writable(folder_, step, options);
-    std::vector<store::NewStorage> storages = store::flatten(graph);
-    if (!options.background) return write(step, storages, options);
-    snapshot(storages, snapshot_memory_);
-    pending_ = std::make_unique<std::shared_future<void>>(std::async(
-        std::launch::async,
-        [this, step, options, storages = std::move(storages)] { write(step, storages, options); }));
+    if (!options.background) return write(step, checked_storages(step, graph, options), options);
+    pending_ = std::make_unique<std::shared_future<void>>(
+        std::async(std::launch::async, prepare(step, graph, options)));
+  }
+
+  std::function<void()> prepare(std::int64_t step, const Graph& graph,
+                                const SaveOptions& options) const {
+    std::vector<store::NewStorage> storages = checked_storages(step, graph, options);
+    take_snapshot(storages);
+    return [this, step, options, storages = std::move(storages)]() mutable {
+      write(step, std::exchange(storages, {}), options);
+    };
   }
 
  private:
@@ -113,6 +104,13 @@ class Store::State {
     std::exchange(pending_, nullptr)->get();
   }
 
+  std::vector<store::NewStorage> checked_storages(std::int64_t step, const Graph& graph,
+                                                  const SaveOptions& options) const {
+    folder_.require_locks();
+    store::check_writable(folder_, step, options);
+    return store::flatten(graph);
+  }
+
   void write(std::int64_t step, const std::vector<store::NewStorage>& storages,
              const SaveOptions& options) const {
     // With one step kept, pruning would have to undo every difference.
@@ -129,7 +127,6 @@ class Store::State {
   std::atomic<pid_t> owner_ = ::getpid();
   std::recursive_mutex mutex_;
   bool is_saving_ = false;
-  Buffer snapshot_memory_;
   std::unique_ptr<std::shared_future<void>> pending_;
 };
 
@@ -146,6 +143,12 @@ bool Store::exists(const std::filesystem::path& folder) { return exists(*local_d
 
 void Store::save(std::int64_t step, const Graph& graph, const SaveOptions& options) {
   state_->save(step, graph, options);
+}
+
+std::function<void()> Store::prepare(std::int64_t step, const Graph& graph,
+                                     const SaveOptions& options) const {
+  wait();
+  return state_->prepare(step, graph, options);
 }
 
 File Store::load(std::optional<std::int64_t> step) const {
@@ -219,7 +222,12 @@ PruneReport Store::prune(const Retention& retention, bool dry_run) {
 }
 
 void Store::wait() const { state_->ready(); }
+
 void Store::settle() const { state_->settle(); }
-void Store::close() { state_->close(); }
+
+void Store::close() {
+  wait();
+  release_snapshot_memory();
+}
 
 }  // namespace tensorkeep

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <span>
+#include <unordered_set>
 
 #include "base/scratch.hpp"
 #include "value/views.hpp"
@@ -72,6 +73,28 @@ void compact_views(const Items& nodes) {
   }
 }
 
+/// The buffers of RNNs. cuDNN copies an RNN's weights at every call unless they lie in just that
+/// one.
+std::unordered_set<const Storage*> flat_buffers(Node& root) {
+  std::unordered_set<const Storage*> buffers;
+  for (const Node* node : reachable({&root})) {
+    const auto* object = node->as<Object>();
+    const Dict* state = object && object->state ? object->state->as<Dict>() : nullptr;
+    const Node* weights = state ? state->find("_flat_weights") : nullptr;
+    if (!weights || !weights->is<List>()) continue;
+    ScratchMap<const Storage*, std::uint64_t> used;
+    for (const Node* weight : weights->as<List>()->items) {
+      const auto* tensor = weight->as<Tensor>();
+      if (tensor && tensor->storage) used[tensor->storage.get()] += tensor->extent();
+    }
+    // It has room for biases even if there are none, but is never a whole model's.
+    for (const auto& [storage, bytes] : used) {
+      if (storage->size() <= 3 * bytes) buffers.insert(storage);
+    }
+  }
+  return buffers;
+}
+
 }  // namespace
 
 bool is_same_view(const Tensor& a, const Tensor& b) {
@@ -114,14 +137,12 @@ bool is_whole_buffer(const StorageUse& use) {
 
 std::vector<StorageUse> compact(Node& root) {
   std::vector<StorageUse> uses = storages_of(root);
-  bool is_changed = false;
+  if (std::ranges::all_of(uses, is_whole_buffer)) return uses;
+  const std::unordered_set<const Storage*> kept = flat_buffers(root);
   for (const StorageUse& use : uses) {
-    if (is_whole_buffer(use)) continue;
-    compact_views(use.tensors);
-    is_changed = true;
+    if (!is_whole_buffer(use) && !kept.contains(use.storage.get())) compact_views(use.tensors);
   }
-  if (is_changed) return storages_of(root);
-  return uses;
+  return storages_of(root);
 }
 
 }  // namespace tensorkeep

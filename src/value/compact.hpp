@@ -29,8 +29,8 @@ std::vector<StorageUse> without_arrays(std::vector<StorageUse> uses);
 bool is_whole_buffer(const StorageUse& use);
 
 /// Gives each tensor a storage that holds no more than it needs. Tensors whose extents overlap
-/// keep sharing one. A tensor that overlaps no other also loses the gaps between its elements.
-/// Returns storages_of() the result.
+/// keep sharing one, and so do the weights of an RNN. A tensor that overlaps no other also loses
+/// the gaps between its elements. Returns storages_of() the result.
 std::vector<StorageUse> compact(Node& root);
 
 }  // namespace tensorkeep

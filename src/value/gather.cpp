@@ -142,6 +142,12 @@ StoragePtr gather(const Tensor& tensor, const Shape& dense_strides) {
   }
   if (axes.size() == 1) return extent;
   std::ranges::reverse(axes);
+  ByteView view;
+  for (const Axis& axis : axes) {
+    view.shape.push_back(axis.size);
+    view.strides.push_back(axis.from_stride);
+  }
+  if (StoragePtr gathered = extent->gathered(view)) return gathered;
   return std::make_shared<GatherStorage>(std::move(extent), std::move(axes));
 }
 

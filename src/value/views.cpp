@@ -25,6 +25,9 @@ class SliceStorage final : public DerivedStorage {
   void with_data(const std::function<void(const std::byte*)>& use) const override {
     base().with_data([&](const std::byte* bytes) { use(bytes + offset_); });
   }
+  StoragePtr gathered(const ByteView& view) const override {
+    return base().gathered({offset_ + view.offset, view.shape, view.strides});
+  }
 
  private:
   std::uint64_t offset_;

@@ -142,3 +142,16 @@ class Reduces:
 
     def __reduce__(self):
         return self.reduced
+
+
+class Meddling(io.BytesIO):
+    """Calls `meddle` once the save has begun to write."""
+
+    def __init__(self, meddle):
+        super().__init__()
+        self.meddle = meddle
+
+    def write(self, data):
+        if not self.tell():
+            self.meddle()
+        return super().write(data)

@@ -43,7 +43,7 @@ class InFolder:
     def _folder(self) -> _core.Address:
         if not self._path:
             raise ValueError("name the checkpoint's folder with checkpoint_id")
-        return _files.resolve(self._path, self._options)
+        return _files.resolve_now(self._path, self._options)
 
 
 class StorageWriter(InFolder, dcp.StorageWriter):

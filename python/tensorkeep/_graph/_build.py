@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorkeep import _core
-from tensorkeep._errors import FormatError
+from tensorkeep._errors import FormatError, is_out_of_memory
 from tensorkeep._trust._policy import Policy
 
 if TYPE_CHECKING:
@@ -96,6 +96,8 @@ class Hooks:
         return self._make_checkpoint(saved, self._policy)
 
     def fail(self, node: _core.Node, error: Exception) -> NoReturn:
+        if is_out_of_memory(error):
+            raise error
         what = _core.printable(f" ({node.name})" if node.name else "")
         cause = _core.printable(f"{type(error).__name__}: {error}")
         raise FormatError(f"cannot rebuild {node.place()}{what}: {cause}") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import datetime
 import sys
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
@@ -53,11 +54,11 @@ class TorchSupport(NamedTuple):
     tensor: type[Any]
     parameter: type[Any]
     strided: object
-    describe_storage: Callable[[Any], object]
+    describe_storage: Callable[[Any], str]
+    downloader: Callable[[str], object]
     # Where a StorageImpl keeps the address and the size of its bytes.
     address_offset: int
     size_offset: int
-    is_cpu_addressable: bool
 
 
 def torch_support() -> TorchSupport | None:
@@ -65,15 +66,16 @@ def torch_support() -> TorchSupport | None:
     torch = sys.modules.get("torch")
     if torch is None:
         return None
-    from tensorkeep._torch._devices import CPU, describe_storage, is_host, storage_field_offsets
+    from tensorkeep._torch._devices import describe_storage, storage_field_offsets
+    from tensorkeep._torch._staging import Downloader
 
     return TorchSupport(
         torch.Tensor,
         torch.nn.Parameter,
         torch.strided,
         describe_storage,
+        Downloader,
         *storage_field_offsets(),
-        is_host(CPU),
     )
 
 
@@ -107,6 +109,8 @@ def reduce(value: Any) -> Form:
         reduced = reducer(value)
     elif is_class(value) or kind is FunctionType:
         reduced = value.__qualname__
+    elif kind in (datetime.datetime, datetime.time):
+        reduced = value.__reduce_ex__(4)  # Earlier ones lose which of a repeated hour it is.
     else:
         reduced = value.__reduce_ex__(_PROTOCOL)
     if isinstance(reduced, str):

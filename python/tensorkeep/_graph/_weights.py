@@ -43,12 +43,9 @@ class LoadedWeights:
         assert not targets
 
     def fetch(self, names: Iterable[str], own_state: object) -> Mapping[str, Any]:
-        # A module may keep its extra state, where it only copies from a tensor.
         state: Any = OrderedDict((name, self._state[name]) for name in names)
-        for name in [name for name in state if name.endswith("_extra_state")]:
-            state[name] = _borrow.clone_all(state[name])
         state._metadata = getattr(self._state, "_metadata", None)
-        return state  # type: ignore[no-any-return]
+        return _with_own_extra_states(state)
 
 
 class FileWeights:
@@ -61,8 +58,11 @@ class FileWeights:
         root: _core.Node,
         policy: Policy,
         verify: bool,
-        build: Callable[[_core.Node, Policy], Any],
+        build: Callable[..., Any],
+        map_location: _devices.MapLocation,
     ) -> None:
+        """`map_location` places the tensors of a module that is on the meta device."""
+        self._map_location = map_location
         self._root, self._policy, self.verify, self._build = root, policy, bool(verify), build
         self._nodes = {key.scalar: node for key, node in root.pairs}
         self._tensors = {name: info for name, node in self._nodes.items() if (info := node.tensor)}
@@ -76,7 +76,9 @@ class FileWeights:
 
     def device_of(self, name: str) -> torch.device | None:
         info = self._tensors.get(name)
-        return _devices.choose(info.device, None) if info else None
+        if info is None:
+            return None
+        return _devices.choose(info.device, None if info.device == "meta" else self._map_location)
 
     def read_into(self, targets: Mapping[str, Tensor]) -> None:
         _core.read_into([dense_read(self._nodes[name], target) for name, target in targets.items()])
@@ -84,8 +86,16 @@ class FileWeights:
     def fetch(self, names: Iterable[str], own_state: object) -> Mapping[str, Any]:
         values = _core.plain_values(self._root, {name: self._nodes[name] for name in names})
         require_data_or_own(self._policy.beyond_data(values), own_state)
-        state: Mapping[str, Any] = self._build(values, self._policy)
-        return state
+        # A load hook may want all of the weights at once. Mapped, they take no memory of their own.
+        state: Any = self._build(values, self._policy, "cpu", mmap=True, verify=self.verify)
+        return _with_own_extra_states(state)
+
+
+def _with_own_extra_states(state: Any) -> Mapping[str, Any]:
+    """A module may keep its extra state, where it only copies from a tensor."""
+    for name in [name for name in state if name.endswith("_extra_state")]:
+        state[name] = _borrow.clone_all(state[name])
+    return state  # type: ignore[no-any-return]
 
 
 def dense_read(saved: _core.Node, target: Tensor) -> _core.DenseRead:

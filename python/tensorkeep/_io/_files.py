@@ -6,12 +6,14 @@ import functools
 import io
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import IO, Any, TypeAlias, TypeGuard
 
 from tensorkeep import _core, _torch_settings
 from tensorkeep._errors import naming_file
+from tensorkeep._io import _background
 from tensorkeep._io._streams import FileReader, FileWriter
 from tensorkeep._io._urls import StorageOptions, resolve_url
 
@@ -38,6 +40,14 @@ def name_of(file: File | _core.Address) -> str:
 
 
 def resolve(path: Path, options: StorageOptions = None) -> _core.Address:
+    """Once any background save to it has landed."""
+    if not is_path(path):
+        raise TypeError(f"this call takes a path or a URL, not {type(path).__name__}")
+    _background.wait(os.fsdecode(path))
+    return resolve_now(path, options)
+
+
+def resolve_now(path: Path, options: StorageOptions = None) -> _core.Address:
     return _core.resolve(os.fsencode(path), functools.partial(resolve_url, options=options))
 
 
@@ -50,11 +60,35 @@ def write(
 ) -> None:
     _torch_settings.refuse_skip_data()
     output = output or _core.Output()
-    if is_path(file) or isinstance(file, _core.Address):
-        with address_of(file, options) as address:
-            _core.write(root, address, metadata or {}, output)
-    else:
-        _core.write_stream(root, FileWriter(file, name_of(file)), metadata or {}, output)
+    if is_path(file):
+        _background.settle(os.fsdecode(file))
+    with _background.reporting_earlier(), naming_file(name_of(file)):
+        if is_path(file) or isinstance(file, _core.Address):
+            with address_of(file, options, resolve_now) as address:
+                _core.write(root, address, metadata or {}, output)
+        else:
+            _core.write_stream(root, FileWriter(file, name_of(file)), metadata or {}, output)
+
+
+def write_in_background(
+    describe: Callable[[], _core.Node],
+    file: File,
+    options: StorageOptions,
+    metadata: Mapping[str, str],
+    output: _core.Output,
+) -> Future[None]:
+    """`describe` is called once the save before has landed."""
+    _torch_settings.refuse_skip_data()
+    if not is_path(file):
+        raise TypeError("a background save needs a path or a URL, since a file may be closed")
+    # The working folder may change meanwhile.
+    path = os.fsdecode(file) if is_url(file) else os.path.join(os.getcwd(), os.fsdecode(file))
+
+    def prepare() -> Callable[[], None]:
+        address = resolve_now(path, options)
+        return functools.partial(_core.write, _core.snapshot(describe()), address, metadata, output)
+
+    return _background.start(path, prepare)
 
 
 def reading(verify: bool, salvage: bool = False) -> _core.ReadOptions:
@@ -79,9 +113,13 @@ def parsed(
 
 
 @contextmanager
-def address_of(file: Path | _core.Address, options: StorageOptions) -> Iterator[_core.Address]:
+def address_of(
+    file: Path | _core.Address,
+    options: StorageOptions,
+    find: Callable[[Path, StorageOptions], _core.Address] = resolve,
+) -> Iterator[_core.Address]:
     """Within the block, the transfers of a URL show their progress on a terminal."""
-    address = file if isinstance(file, _core.Address) else resolve(file, options)
+    address = file if isinstance(file, _core.Address) else find(file, options)
     if not is_url(file) or sys.stderr is None or not sys.stderr.isatty():
         yield address
         return

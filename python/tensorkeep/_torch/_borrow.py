@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from collections.abc import Callable
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tensorkeep._torch._devices import is_plain
+from tensorkeep._trust._recipe import SCALARS
 
 
-def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """A copy of nested dicts, lists and tuples, with `function` applied to each tensor once."""
+def map_tensors(
+    value: Any, function: Callable[[Tensor], Tensor], other: Callable[[Any], Any] | None = None
+) -> Any:
+    """A copy of nested dicts, lists and tuples, with `function` applied to each tensor once, and
+    `other` to any other object."""
     copies: dict[int, Any] = {}
 
     def visit(item: Any) -> Any:
@@ -28,9 +34,41 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
                 result[key] = visit(item[key])
         elif type(item) is tuple:
             copies[id(item)] = tuple(map(visit, item))
+        elif other and type(item) not in SCALARS:
+            copies[id(item)] = other(item)
         return copies.get(id(item), item)
 
     return visit(value)
+
+
+def freeze(value: Any, borrow: Callable[[Tensor], object]) -> Any:
+    """A copy of all but the tensors, each of which is passed to `borrow` once, wherever it lies."""
+    memo: dict[int, Any] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if id(tensor) not in memo:
+            borrow(memo.setdefault(id(tensor), tensor))
+        return tensor
+
+    def copy_object(item: Any) -> Any:
+        try:
+            _TensorFinder(keep).dump(item)
+            return copy.deepcopy(item, memo)
+        except Exception:  # Nor can it be saved, and the save will say why.
+            return item
+
+    return map_tensors(value, keep, copy_object)
+
+
+class _TensorFinder(pickle.Pickler):
+    def __init__(self, found: Callable[[Tensor], object]) -> None:
+        super().__init__(SimpleNamespace(write=len))
+        self._found = found
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, Tensor):
+            self._found(value)
+        return 0 if isinstance(value, Tensor | type | FunctionType) else None
 
 
 def clone_all(value: Any) -> Any:
@@ -51,7 +89,7 @@ class BorrowedTensor:
     """One tensor as it was when a Checkpoint borrowed it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+        self.tensor = tensor
         self._version = self._current_version()
         self._sample = self._current_sample()
 
@@ -62,11 +100,11 @@ class BorrowedTensor:
         return not (sample is None or self._sample is None or torch.equal(sample, self._sample))
 
     def _current_version(self) -> int:
-        return 0 if self._tensor.is_inference() else self._tensor._version
+        return 0 if self.tensor.is_inference() else self.tensor._version
 
     def _current_sample(self) -> Tensor | None:
         """A few of its bytes. Writes through `.data`, and some kernels, leave the version alone."""
-        tensor = self._tensor
+        tensor = self.tensor
         if not is_plain(tensor) or tensor.is_meta:
             return None
         per_dimension = {0: 1, 1: 64, 2: 8}.get(tensor.dim(), 4)

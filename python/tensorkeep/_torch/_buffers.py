@@ -10,6 +10,7 @@ import torch
 from tensorkeep import _core
 from tensorkeep._errors import FormatError
 from tensorkeep._torch import _devices
+from tensorkeep._torch._staging import Target
 
 
 @functools.cache
@@ -49,9 +50,8 @@ def load_buffers(
     mapped = loader.map_buffers() if use_mmap else None
     allocators = {layout: _allocator(layout) for layout in devices}
 
-    addressable = _devices.CPU if _devices.is_host(_devices.CPU) else None
     buffers = []
-    destinations: dict[int, int | _devices.Transfer | None] = {}
+    destinations: dict[int, int | Target | None] = {}
     for index, layout in enumerate(layouts):
         device = _devices.CPU if remap or index in stay_on_cpu else devices[layout]
         if mapped and mapped[index] and device.type == "cpu":
@@ -61,7 +61,7 @@ def load_buffers(
                 destinations[index] = None
         else:
             buffer = allocators[layout](device=device)
-            if device is addressable:
+            if device is _devices.CPU:
                 destinations[index] = buffer.data_ptr()
             elif not buffer.is_meta:
                 destinations[index] = _devices.destination(buffer)

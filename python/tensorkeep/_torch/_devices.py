@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeGuard, cast
 
 import torch
 
-from tensorkeep._errors import UnsavableError
-from tensorkeep._torch._staging import ring_for
+from tensorkeep._torch._staging import Target
 
 MapLocation: TypeAlias = (
     "str | torch.device | Mapping[Any, Any] | Callable[[torch.UntypedStorage, str], Any] | None"
 )
-Transfer: TypeAlias = Callable[[int, memoryview], None]
 
 CPU = torch.device("cpu")
-
-
-def is_host(device: torch.device) -> bool:
-    """Whether the core can use a tensor's address."""
-    return device.type == "cpu"
 
 
 def require_real_tensors() -> None:
@@ -71,30 +65,14 @@ def storage_field_offsets() -> tuple[int, int]:
     return 8 * words.index(sample.data_ptr()), 8 * words.index(sample.nbytes())
 
 
-def describe_storage(storage: torch.UntypedStorage) -> tuple[str, Transfer | None]:
-    """Its device, and a way to read it if the address is not the host's."""
-    device, size = storage.device, storage.nbytes()
-    if size and (device.type == "meta" or not storage.data_ptr()):
+def describe_storage(storage: torch.UntypedStorage) -> str:
+    """Its device."""
+    device = storage.device
+    if storage.nbytes() and (device.type == "meta" or not storage.data_ptr()):
         raise ValueError(f"it is on {device} and has no data")
-    if is_host(device):
-        return str(device), None
-    require_real_tensors()
-    ring = ring_for(device)
-    source = torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
-
-    def current_address() -> int:
-        if storage.nbytes() < size:
-            raise UnsavableError("a tensor's memory was freed or cut short while it was being read")
-        return storage.data_ptr()
-
-    def read(offset: int, out: memoryview) -> None:
-        # Again if another thread has moved the bytes meanwhile.
-        read_from = None
-        while read_from != (address := current_address()):
-            ring.download(source[offset:], out)
-            read_from = address
-
-    return str(device), read
+    if device != CPU:
+        require_real_tensors()
+    return str(device)
 
 
 def is_plain(value: object) -> TypeGuard[torch.Tensor]:
@@ -123,15 +101,18 @@ def is_fillable(tensor: object) -> TypeGuard[torch.Tensor]:
     )
 
 
-def destination(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int | Transfer:
+def destination(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int | Target:
     """Where the core should put a dense tensor's elements, which arrive as `dtype`."""
     require_real_tensors()
-    if is_host(tensor.device) and dtype in (None, tensor.dtype):
+    is_cast = dtype is not None and dtype != tensor.dtype
+    if tensor.is_cpu and not is_cast:
         return tensor.data_ptr()
-    ring = ring_for(tensor.device)
     flat = tensor.detach().as_strided((tensor.numel(),), (1,))
-    if dtype in (None, tensor.dtype):
-        # Not every dtype has a copy kernel.
-        flat, dtype = flat.view(torch.uint8), None
-    arriving = dtype or torch.uint8
-    return lambda offset, data: ring.upload(data, arriving, flat[offset // arriving.itemsize :])
+    # Not every dtype has a copy kernel.
+    return Target(flat, dtype) if dtype and is_cast else Target(flat.view(torch.uint8), torch.uint8)
+
+
+def of_module(module: torch.nn.Module) -> torch.device:
+    """Where its first tensor with data is, or else where a new tensor would be."""
+    tensors = itertools.chain(module.parameters(), module.buffers(), [torch.empty(0)])
+    return next((tensor.device for tensor in tensors if not tensor.is_meta), CPU)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorkeep import _core, _keywords
-from tensorkeep._errors import Error, MismatchError
+from tensorkeep._errors import Error, MismatchError, is_out_of_memory
 from tensorkeep._names import is_fake
 from tensorkeep._torch import _borrow, _devices, _meta
 from tensorkeep._torch._targets import describe_targets, fill_rules, shape_of
@@ -56,28 +56,22 @@ class SavedWeights(Protocol):
         """These values, with the `_metadata`, for a module that now has `own_state`."""
 
 
-def fill_module(
-    module: nn.Module,
-    saved: SavedWeights,
-    strict: bool,
-    selection: _core.Selection | None = None,
-    skip_misshapen: bool = False,
-) -> LoadedKeys:
-    """Leave `module` as `load_state_dict` would, but check first and copy as little as possible.
+class Fill:
+    """Leaves a module as `load_state_dict` would, but checks first and copies less.
 
     Ordinary tensors are read into place. `load_state_dict` then runs with each of those standing in
     for its own saved value, so that hooks, extra state and all other tensors are handled by torch.
     """
-    rules = fill_rules(module, strict, selection or _keywords.selection(), skip_misshapen)
-    fill = _Fill(module, saved, strict, rules)
-    fill.check()
-    return fill.apply()
 
-
-class _Fill:
     def __init__(
-        self, module: nn.Module, saved: SavedWeights, strict: bool, rules: _core.FillRules
+        self,
+        module: nn.Module,
+        saved: SavedWeights,
+        strict: bool = True,
+        selection: _core.Selection | None = None,
+        skip_misshapen: bool = False,
     ) -> None:
+        rules = fill_rules(module, strict, selection or _keywords.selection(), skip_misshapen)
         self._module, self._saved, self._strict = module, saved, strict
         self._targets = module.state_dict(keep_vars=True)
         _require_real(self._targets)
@@ -92,6 +86,17 @@ class _Fill:
         self._sources = {name: saved.names[step.source] for name, step in self._steps.items()}
         self._sources |= {matched_names[i]: saved.names[i] for i in self._plan.offered()}
         self._direct = {name for name, step in self._steps.items() if step.is_direct}
+
+    def pairs(self) -> list[tuple[Any, str]]:
+        """Each value of the module's state dict that is to be filled, and its saved name."""
+        return [(self._targets[name], self._sources[name]) for name in self._steps]
+
+    def require_only_missing(self) -> list[Any]:
+        """The values that nothing was saved for. Raises if something saved has no place."""
+        match = self._plan.match
+        if match.unexpected:
+            raise self._mismatch()
+        return [self._targets[name] for name in match.missing]
 
     def check(self) -> None:
         """Do all that can fail without changing the module."""
@@ -108,13 +113,9 @@ class _Fill:
 
     def apply(self) -> LoadedKeys:
         # A submodule that matches its own keys says only late whether they fit.
-        undo = (
-            _backup(self._module, self._targets, self._placements)
-            if self._plan.is_in_doubt
-            else None
-        )
+        put_back = _backup(self._module, self._targets) if self._plan.is_in_doubt else None
+        deallocate = _meta.allocate(self._placements)
         if self._placements:
-            _meta.allocate(self._placements)
             self._targets = self._module.state_dict(keep_vars=True)
         try:
             with _saying_that_it_is_partly_written():
@@ -127,9 +128,13 @@ class _Fill:
         except Error:
             raise
         except RuntimeError as error:
-            if undo is None:
+            if is_out_of_memory(error):
+                error.add_note(_PARTLY_WRITTEN)
+                raise
+            if put_back is None:
                 raise MismatchError(_core.printable(str(error)), remedy=_PARTLY_WRITTEN) from error
-            undo()
+            put_back()
+            deallocate()
             raise self._mismatch() from error
         ignored = [saved for name, saved in self._saved_names.items() if name not in self._sources]
         keys = LoadedKeys(missing, [*unexpected, *ignored])
@@ -181,9 +186,7 @@ def _require_real(targets: dict[str, Any]) -> None:
         raise MismatchError("the module has fake tensors, which have no memory to load into")
 
 
-def _backup(
-    module: nn.Module, targets: dict[str, Any], placements: list[_meta.Placement]
-) -> Callable[[], None]:
+def _backup(module: nn.Module, targets: dict[str, Any]) -> Callable[[], None]:
     """A function that puts the module's state back as it is now."""
     extra = _borrow.clone_all({n: v for n, v in targets.items() if n.endswith("_extra_state")})
     tensors = [v for n, v in targets.items() if shape_of(v, n) is not None and not v.is_meta]
@@ -193,8 +196,6 @@ def _backup(
     def undo() -> None:
         for tensor, copy in zip(tensors, copies, strict=True):
             tensor.copy_(copy)
-        for owner, name, tensor, _ in placements:
-            setattr(owner, name, tensor)
         for name, state in extra.items():
             module.get_submodule(name.rpartition(".")[0]).set_extra_state(state)
 

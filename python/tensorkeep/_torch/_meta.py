@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,11 +10,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from tensorkeep._errors import MismatchError
+from tensorkeep._torch._devices import is_plain
 
 
 class Placement(NamedTuple):
-    owner: nn.Module
-    name: str
     tensor: Tensor
     device: torch.device
 
@@ -29,7 +29,7 @@ def find_placements(module: nn.Module, devices: dict[int, torch.device | None]) 
             device = devices.get(id(tensor))
             has_data = device is not None and device.type != "meta"
             if tensor.is_meta and device is not None and has_data:
-                placements.append(Placement(child, name, tensor, device))
+                placements.append(Placement(tensor, device))
             elif tensor.is_meta or (device is not None and not has_data):
                 stranded.append(f"{path}.{name}" if path else name)
     if stranded:
@@ -42,14 +42,26 @@ def find_placements(module: nn.Module, devices: dict[int, torch.device | None]) 
     return placements
 
 
-def allocate(placements: list[Placement]) -> None:
-    real: dict[int, Tensor] = {}
-    for owner, name, tensor, device in placements:
-        if id(tensor) not in real:
+def allocate(placements: list[Placement]) -> Callable[[], None]:
+    """The tensors stay the same objects, so an optimizer that has them trains the module.
+
+    Returns a function that undoes it.
+    """
+    pairs = {}
+    for tensor, device in placements:
+        if id(tensor) not in pairs:
             memory = torch.empty_like(tensor, device=device, requires_grad=False)
             is_parameter = isinstance(tensor, nn.Parameter)
-            real[id(tensor)] = (
-                nn.Parameter(memory, tensor.requires_grad) if is_parameter else memory
-            )
-            vars(real[id(tensor)]).update(vars(tensor))
-        setattr(owner, name, real[id(tensor)])
+            real = nn.Parameter(memory, tensor.requires_grad) if is_parameter else memory
+            pairs[id(tensor)] = tensor, real
+
+    def swap() -> None:
+        for tensor, real in pairs.values():
+            if is_plain(tensor):  # swap_tensors refuses an RNN's, which have weak references.
+                torch._C._swap_tensor_impl(tensor, real)
+            else:
+                vars(real).update(vars(tensor) | vars(real))
+                torch.utils.swap_tensors(tensor, real)
+
+    swap()
+    return swap

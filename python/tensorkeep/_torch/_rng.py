@@ -12,6 +12,8 @@ from tensorkeep import _core
 from tensorkeep._errors import CorruptError
 from tensorkeep._trust._recipe import expect, expect_plain
 
+_LAZY_DEVICES = ("cuda", "xpu")
+
 
 def rank() -> int:
     distributed = torch.distributed
@@ -27,9 +29,12 @@ def capture() -> dict[str, Any]:
         "python": (version, torch.tensor(words, device="cpu"), gauss),
         "torch": torch.get_rng_state(),
     }
-    # A generator that has not been started has no state worth keeping.
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state_all()
+    for kind in _LAZY_DEVICES:
+        # A generator that has not been started has no state worth keeping.
+        if (backend := getattr(torch, kind)).is_initialized():
+            state[kind] = backend.get_rng_state_all()
+    if torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
     if numpy_random := sys.modules.get("numpy.random"):
         legacy = numpy_random.get_state(legacy=False)
         if legacy["bit_generator"] == "MT19937":
@@ -45,7 +50,7 @@ def check(state: Any) -> None:
         version, words, gauss = state["python"]
         random.Random().setstate((version, tuple(words.tolist()), gauss))
         torch.Generator().set_state(state["torch"].cpu())
-        for engine in state.get("cuda", []):
+        for engine in (*state.get("cuda", []), *state.get("xpu", []), state.get("mps", words)):
             expect(engine, torch.Tensor)
         if "numpy" in state:
             key, position, _, _ = state["numpy"]
@@ -62,8 +67,14 @@ def restore(state: dict[str, Any]) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     torch.set_rng_state(state["torch"].cpu())
-    for device, engine in enumerate(state.get("cuda", [])[: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(engine.cpu(), device)
+    for kind in _LAZY_DEVICES:
+        backend = getattr(torch, kind)
+        engines = state[kind][: backend.device_count()] if kind in state else []
+        for device, engine in enumerate(engines):
+            backend.init()  # When it starts, it applies the last seed over any state.
+            backend.set_rng_state(engine.cpu(), device)
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"].cpu())
     if "numpy" in state and "numpy" in sys.modules:
         import numpy.random
 

@@ -69,8 +69,8 @@ def _expect_numbers(value: Any, *others: type[Any]) -> Any:
 
 def _dtype(state: Any, code: Any, align: Any = False, copy: Any = True) -> Any:
     aligned_struct = 0x80
-    if state is None:
-        state = (3, "", None, None, None, -1, -1, 0)
+    if state is None:  # From the header of an .npy.
+        return np.lib.format.descr_to_dtype(expect_plain(code))
     _, order, subarray, names, fields, size, _, flags, *rest = expect(state, tuple)
     expect_plain((order, names, size, flags, rest))
     metadata = rest[0] if rest else None
@@ -90,6 +90,8 @@ def _dtype(state: Any, code: Any, align: Any = False, copy: Any = True) -> Any:
             "aligned": bool(flags & aligned_struct),
         }
         return np.dtype((np.record, layout) if code is np.record else layout)
+    if is_class(code) and issubclass(code, np.generic) and code.__module__ != "numpy":
+        return np.dtype(code)  # Another library's, such as bfloat16, which the caller has trusted.
     if expect(code, str)[0] in "mM":
         metadata, (unit, count, *_) = rest[0]
         unit = python2_bytes(unit).decode()
@@ -158,7 +160,7 @@ def _engine(kind: Any = "MT19937") -> Any:
     return cls(0)
 
 
-def _set_random_state(generator: Any, state: Any) -> None:
+def check_random_state(state: Any) -> Any:
     _expect_numbers(state, np.random.SeedSequence)
     fields = expect(state[0] if type(state) is tuple else state, dict, str)
     # These index fixed buffers, and NumPy does not check them.
@@ -166,7 +168,11 @@ def _set_random_state(generator: Any, state: Any) -> None:
     buffered = 0 if type(fields) is str else fields.get("buffer_pos", 0)
     if not (0 <= expect(position, int) <= 624 and 0 <= expect(buffered, int) <= 4):
         raise ValueError("a random generator's position is outside its state")
-    generator.__setstate__(state)
+    return state
+
+
+def _set_random_state(generator: Any, state: Any) -> None:
+    generator.__setstate__(check_random_state(state))
 
 
 def _seed_sequence(state: Any, cls: Any, checksum: Any, early_state: Any) -> Any:

@@ -245,7 +245,8 @@ class Policy:
             raise Refusal(name, f"is rebuilt by calling its constructor. {_TRUST_IT}")
         self._check_use(node, cls, name)
         if kind == "config" and (resolver := _libraries.foreign_resolver(node)):
-            raise Refusal(name, f"calls the resolver {resolver!r} when it is read. {_TRUST_IT}")
+            cause = f"holds text that calls the resolver {resolver!r} when it is read"
+            raise Refusal(name, f"{cause}. Pass the class in trusted= if you trust that text")
         self._classes[node.id] = cls
         return _RECIPE_MAKERS[str(kind)](cls)
 

@@ -191,6 +191,8 @@ void advise_huge_pages(std::span<std::byte> memory) {
   if (memory.size() >= kHugePage) advise(memory, MADV_HUGEPAGE);
 }
 
+void leave_out_of_forks(std::span<std::byte> memory) { advise(memory, MADV_WIPEONFORK); }
+
 void prefault(std::span<std::byte> memory) {
   constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older C libraries lack.
   constexpr std::size_t kWorthACall = std::size_t{64} << 10;
@@ -219,6 +221,7 @@ void copy_access_list(const fs::path&, const Descriptor&) {}
 CacheProbe::CacheProbe(const Descriptor&, std::uint64_t) {}
 bool CacheProbe::is_cached(std::uint64_t, std::uint64_t) const { return true; }
 void advise_huge_pages(std::span<std::byte>) {}
+void leave_out_of_forks(std::span<std::byte>) {}
 void prefault(std::span<std::byte>) {}
 unsigned available_cpus() { return std::max(1U, std::thread::hardware_concurrency()); }
 

@@ -113,6 +113,9 @@ class CacheProbe {
 /// Asks for huge pages behind memory that is about to be filled.
 void advise_huge_pages(std::span<std::byte> memory);
 
+/// A forked child gets zeros in place of this memory.
+void leave_out_of_forks(std::span<std::byte> memory);
+
 /// Faults memory in with one call, which is much cheaper than a fault for each page.
 void prefault(std::span<std::byte> memory);
 

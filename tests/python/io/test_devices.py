@@ -1,8 +1,10 @@
-"""Where tensors go, and the path through memory that the core cannot address."""
+"""Where tensors go. on_device.py has the path through memory that the core cannot address."""
 
-import contextlib
+import io
+import pathlib
 import re
-import threading
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,8 +12,7 @@ from torch import nn
 
 import tensorkeep as tk
 import zoo
-from support import MIB, loaded, needs_cuda, peak_growth, rezip, saved
-from tensorkeep._torch import _devices, _staging
+from support import HERE, MIB, child_environment, loaded, needs_cuda, rezip, saved
 
 
 def saved_on(device, value):
@@ -64,59 +65,62 @@ def test_a_checkpoint_keeps_on_the_cpu_what_torch_needs_there():
     checkpoint.restore()
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_memory_that_is_not_addressable(path, monkeypatch):
-    monkeypatch.setattr(_devices, "is_host", lambda device: False)
-    names = ["views", "strided_slice", "empty", "zero_dim", "dtype_bits16", "sparse_csr"]
-    value = [zoo.CASES[f"tensor/{name}"]() for name in names]
-    value += [torch.randn(3 * MIB + 1), torch.randn(2000, 2000)[::2, ::3].t()]
-    tk.save(value, path)
-    with torch.inference_mode():
-        result = tk.load(path)
-    zoo.assert_same(value, result)
-    zoo.assert_same(value, torch.load(path))
+def test_on_a_mock_device():
+    """In a process of its own, since torch cannot forget a device."""
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        HERE / "io" / "on_device.py",
+    ]
+    result = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
-    source, target = nn.Linear(2000, 1000), nn.Linear(2000, 1000)
+
+def test_an_rnn_keeps_its_flat_buffer():
+    model = nn.LSTM(8, 8, 2, bias=False)
+    flat, start = torch.rand(1152), 0  # As cuDNN lays it out, with room for biases.
+    for weight in model.parameters():
+        weight.data = flat[start : start + weight.numel()].view_as(weight)
+        start += weight.numel()
+    for back in (loaded(saved(model)), torch.load(io.BytesIO(saved(model)), weights_only=False)):
+        assert {p.untyped_storage().nbytes() for p in back.parameters()} == {flat.nbytes}
+        assert len({p.untyped_storage().data_ptr() for p in back.parameters()}) == 1
+
+
+def test_a_load_hook_costs_no_second_copy(path):
+    def anonymous():
+        status = pathlib.Path("/proc/self/status").read_text()
+        return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024
+
+    source, target, seen = nn.Linear(4096, 4096), nn.Linear(4096, 4096), []
+    target._register_load_state_dict_pre_hook(lambda *_: seen.append(anonymous()))
     tk.save(source.state_dict(), path)
+    before = anonymous()
     tk.load_into(target, path)
-    zoo.assert_same(source, target)
+    assert seen[0] - before < 16 * MIB and torch.equal(target.weight, source.weight)
 
 
-def test_staging_overlaps_transfers_in_a_few_buffers(path, monkeypatch):
-    all_busy, active, most = threading.Event(), set(), []
-
-    def make_stream():
-        @contextlib.contextmanager
-        def copy_stream():
-            assert copy_stream not in active
-            active.add(copy_stream)
-            most.append(len(active))
-            if len(active) == _staging.SLOTS:
-                all_busy.set()
-            assert all_busy.wait(30)
-            yield
-            active.remove(copy_stream)
-
-        return copy_stream
-
-    ring = _staging.Ring(make_stream, pinned=False)
-    monkeypatch.setattr(_devices, "is_host", lambda device: False)
-    monkeypatch.setattr(_devices, "ring_for", lambda device: ring)
-    tensor = torch.rand(64 * MIB)
-    assert peak_growth(lambda: tk.save(tensor, path)) < 64 * MIB
-    assert max(most) == _staging.SLOTS and len(most) >= 64
-    assert torch.equal(tk.load(path), tensor)
-
-
-def test_a_failed_transfer_frees_its_slot():
-    ring = _staging.Ring(lambda: contextlib.nullcontext, pinned=False)
-    out = memoryview(bytearray(2 * _staging.SLOT_BYTES + 5))
-    for _ in range(_staging.SLOTS + 1):
-        with pytest.raises(RuntimeError):
-            ring.download(torch.zeros(2, dtype=torch.uint8), out)
-    source = torch.randint(256, (len(out),), dtype=torch.uint8)
-    ring.download(source, out)
-    assert out == source.numpy().tobytes()
+@pytest.mark.parametrize("kind", ["xpu", "mps"])
+def test_the_random_states_of_other_accelerators(kind, monkeypatch):
+    engine, calls = torch.Generator(), []
+    backend = getattr(torch, kind)
+    monkeypatch.setattr(backend, "set_rng_state", lambda state, device=0: engine.set_state(state))
+    if kind == "mps":
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+        monkeypatch.setattr(backend, "get_rng_state", engine.get_state)
+    else:
+        monkeypatch.setattr(backend, "is_initialized", lambda: True)
+        monkeypatch.setattr(backend, "device_count", lambda: 1)
+        monkeypatch.setattr(backend, "init", lambda: calls.append("init"))
+        monkeypatch.setattr(backend, "get_rng_state_all", lambda: [engine.get_state()])
+    data, expected = saved(tk.Checkpoint()), torch.rand(2, generator=engine)
+    loaded(data).restore(rng=True)
+    assert torch.equal(torch.rand(2, generator=engine), expected)
+    assert calls == (["init"] if kind == "xpu" else [])
 
 
 @needs_cuda

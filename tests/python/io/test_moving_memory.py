@@ -1,6 +1,5 @@
 """A save is right, or an error, whatever another thread does to a tensor's memory."""
 
-import io
 import signal
 import subprocess
 import threading
@@ -11,8 +10,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import tensorkeep as tk
-from support import MIB, loaded, python_command, run_python
-from tensorkeep._torch import _devices
+from support import MIB, Meddling, loaded, python_command, run_python
 
 MOVES = {
     "share_memory_": lambda tensor: tensor.share_memory_(),
@@ -21,27 +19,9 @@ MOVES = {
 }
 
 
-class Meddling(io.BytesIO):
-    """Calls `meddle` once the save has begun to write."""
-
-    def __init__(self, meddle):
-        super().__init__()
-        self.meddle = meddle
-
-    def write(self, data):
-        if not self.tell():
-            self.meddle()
-        return super().write(data)
-
-
-@pytest.fixture(params=["host", "device"])
-def memory(request, monkeypatch):
-    monkeypatch.setattr(_devices, "is_host", lambda device: request.param == "host")
-
-
 @pytest.mark.parametrize("format", ["torch", "safetensors"])
 @pytest.mark.parametrize("move", MOVES)
-def test_memory_that_moves_is_followed(move, format, memory):
+def test_memory_that_moves_is_followed(move, format):
     tensors = [torch.rand(size) for size in (10 * MIB, 10 * MIB, 25_000, 10)]
     expected = [tensor.clone() for tensor in tensors]
 
@@ -56,7 +36,7 @@ def test_memory_that_moves_is_followed(move, format, memory):
 
 
 @pytest.mark.parametrize("size", [0, 64])
-def test_memory_that_is_freed_is_an_error(size, memory):
+def test_memory_that_is_freed_is_an_error(size):
     tensor = torch.rand(10 * MIB)
     with pytest.raises(tk.UnsavableError, match="freed or cut short"):
         tk.save(tensor, Meddling(lambda: tensor.untyped_storage().resize_(size)))

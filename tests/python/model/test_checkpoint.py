@@ -176,9 +176,9 @@ def test_when_the_generators_are_restored(monkeypatch):
     assert torch.rand(1) != expected
     with monkeypatch.context() as patch:
         patch.setattr("tensorkeep._torch._rng.rank", lambda: 1)
-        checkpoint.restore()
+        checkpoint.restore(rng=True)
     assert torch.rand(1) != expected
-    checkpoint.restore()
+    checkpoint.restore(rng=True)
     assert torch.rand(1) == expected
 
 
@@ -187,8 +187,8 @@ def test_a_checkpoint_inside_another_value():
 
 
 def test_a_later_version_is_refused():
-    with pytest.raises(tk.FormatError, match=r"version 2.*Upgrade"):
-        round_trip({"__tensorkeep__": {"version": 2}})
+    with pytest.raises(tk.FormatError, match=r"version 3.*Upgrade"):
+        round_trip({"__tensorkeep__": {"version": 3}})
 
 
 class TestDigest:
