@@ -61,7 +61,7 @@ def files() -> Iterator[tuple[str, bytes]]:
 
 def numpy_files() -> Iterator[tuple[str, bytes]]:
     arrays = [np.eye(3, order="F"), np.arange(4, dtype=">i2"), np.array(True), np.array(["a"])]
-    for array in arrays:
+    for array in (*arrays, np.zeros(2, [("a", "i4", (2,)), ("b", [("c", "f4")])])):
         yield "numpy", saved(array, lambda value, file: np.save(file, value))
     for write in (np.savez, np.savez_compressed):
         write(file := io.BytesIO(), *arrays[:3])

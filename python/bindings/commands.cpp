@@ -41,7 +41,7 @@ void bind_options(nb::module_& module) {
 }
 
 void bind_reading_commands(nb::module_& module) {
-  const auto released = nb::call_guard<nb::gil_scoped_release>();
+  const auto released = nb::call_guard<WithoutGil>();
   module.def(
       "show_json",
       [](const Value& root, const ShowOptions& options) {
@@ -84,7 +84,7 @@ void bind_reading_commands(nb::module_& module) {
 }
 
 void bind_conversions(nb::module_& module) {
-  const auto released = nb::call_guard<nb::gil_scoped_release>();
+  const auto released = nb::call_guard<WithoutGil>();
   module.def(
       "converted",
       [](const Value& root, const Conversion& conversion) {
@@ -109,17 +109,14 @@ void bind_conversions(nb::module_& module) {
       },
       "inputs"_a, "destination"_a, "conversion"_a, "output"_a, "reading"_a, released);
   module.def(
-      "averaged",
-      [](const std::vector<std::pair<std::string, Value>>& inputs, const Conversion& conversion) {
-        std::vector<std::pair<std::string, const Graph*>> graphs;
-        nb::list borrowed;
-        for (const auto& [label, root] : inputs) {
-          graphs.emplace_back(label, &root.document->file.graph);
-          borrowed.append(root);
-        }
-        return Value::root_of({{.graph = average(graphs, conversion)}, share(borrowed)});
+      "open_average",
+      [](const std::vector<Address>& inputs, const Conversion& conversion,
+         const ReadOptions& reading) {
+        ConversionReport report;
+        return Value::root_of(
+            {without_gil([&] { return open_average(inputs, conversion, reading, report); })});
       },
-      "labelled_state_dicts"_a, "conversion"_a, "The sums are taken as it is read.");
+      "inputs"_a, "conversion"_a, "reading"_a);
 }
 
 }  // namespace

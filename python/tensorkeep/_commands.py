@@ -163,6 +163,7 @@ def average(  # type: ignore[misc]
     exclude: Patterns = None,
     rename_keys: Mapping[str, str] | None = None,
     dtype: torch.dtype | str | None = None,
+    allow_overflow: bool = False,
     format: Literal["torch", "safetensors"] | None = None,
     max_shard_size: int | str | None = None,
     storage_options: StorageOptions = None,
@@ -178,16 +179,12 @@ def average(  # type: ignore[misc]
     if not addresses:
         raise ValueError("there is nothing to average")
     selection = _keywords.selection(include, exclude, rename_keys)
-    conversion = _core.Conversion(key, True, selection, _keywords.dtype_name(dtype))
+    conversion = _core.Conversion(key, True, selection, _keywords.dtype_name(dtype), allow_overflow)
     if destination is not None:
         output, reading = _keywords.output(format, max_shard_size), _files.reading(True)
         with _files.address_of(destination, storage_options) as target:
             return Report(*_core.average(addresses, target, conversion, output, reading))
-    labelled, selecting = [], _core.Conversion(key, True, selection)
-    for address in addresses:
-        with _files.parsed(address, True) as file:
-            labelled.append((address.label, _core.converted(file.root, selecting)))
-    mean, policy = _core.averaged(labelled, conversion), Policy()
+    mean, policy = _core.open_average(addresses, conversion, _files.reading(True)), Policy()
     require_data(policy.beyond_data(mean))
     weights: OrderedDict[str, Any] = materialize(mean, policy, "cpu")
     return weights

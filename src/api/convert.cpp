@@ -2,6 +2,7 @@
 
 #include "api/files.hpp"
 #include "api/model_folder.hpp"
+#include "model/selector.hpp"
 #include "tensorkeep/context.hpp"
 
 namespace tensorkeep {
@@ -19,10 +20,16 @@ void refuse_to_lose_code(const File& file, const Address& to, const Conversion& 
 }
 
 /// Saves `file`, which came from `from`, and from folder to folder takes the other files along.
-std::vector<std::string> write_like(File& file, const Address& from, const Address& to,
+std::vector<std::string> write_like(File& file, const Address& from, Address to,
                                     const Conversion& conversion, const Output& output) {
-  const std::optional<ModelFolder> model =
-      means_folder(to, output) ? ModelFolder::at(from, file) : std::nullopt;
+  std::optional<ModelFolder> model = ModelFolder::at(from, file);
+  if (model && !to.step && !has_suffix(to.name) && !to.folder->status(to.name))
+    to = {to.as_folder()};
+  if (!means_folder(to, output)) model.reset();
+  if (model) {
+    to.as_folder()->make();
+    model->require_room_in(*to.as_folder());
+  }
   std::vector<std::string> files =
       write_output(file.graph, file.metadata, to, output, model ? model->stem() : "");
   if (!model) return files;
@@ -50,24 +57,40 @@ ConversionReport convert(const Address& from, const Address& to, const Conversio
   });
 }
 
+File open_average(const std::vector<Address>& inputs, const Conversion& conversion,
+                  const ReadOptions& reading, ConversionReport& report) {
+  std::deque<File> files;
+  std::vector<std::pair<std::string, const Graph*>> state_dicts;
+  // A rule may be for some of the inputs alone.
+  std::vector<std::exception_ptr> slips;
+  for (const Address& input : inputs) {
+    File& file = files.emplace_back(open(input, reading));
+    const auto step = [&](const auto& action) { in_file(input.label(), action); };
+    step([&] { convert(file.graph, {.key = conversion.key, .weights = true}); });
+    try {
+      step([&] { report.skipped = select(file.graph, conversion.selection); });
+    } catch (const FormatError&) {
+      slips.push_back(std::current_exception());
+      step([&] { select(file.graph, conversion.selection, UnusedRules::Ignore); });
+    }
+    if (!conversion.strip_prefix.empty())
+      step([&] {
+        select(file.graph, {.rename = {{conversion.strip_prefix, ""}}}, UnusedRules::Ignore);
+      });
+    state_dicts.emplace_back(input.label(), &file.graph);
+  }
+  if (!slips.empty() && slips.size() == inputs.size()) std::rethrow_exception(slips.front());
+  Graph mean = average(state_dicts, conversion);
+  return {
+      .format = files.back().format, .graph = std::move(mean), .metadata = files.back().metadata};
+}
+
 ConversionReport average(const std::vector<Address>& inputs, const Address& to,
                          const Conversion& conversion, const Output& output,
                          const ReadOptions& reading) {
-  Conversion selecting = conversion;
-  selecting.weights = true;
-  selecting.dtype.reset();
   ConversionReport report;
-  std::deque<File> files;
-  std::vector<std::pair<std::string, const Graph*>> state_dicts;
-  for (const Address& input : inputs) {
-    File& file = files.emplace_back(open(input, reading));
-    report = in_file(input.label(), [&] { return convert(file.graph, selecting); });
-    state_dicts.emplace_back(input.label(), &file.graph);
-  }
-  Graph mean = average(state_dicts, conversion);
-  File result{
-      .format = files.back().format, .graph = std::move(mean), .metadata = files.back().metadata};
-  report.files = write_like(result, inputs.back(), to, conversion, output);
+  File mean = open_average(inputs, conversion, reading, report);
+  report.files = write_like(mean, inputs.back(), to, conversion, output);
   return report;
 }
 

@@ -22,6 +22,13 @@ void require_file_address(const Address& address);
 void save_in_place(Node& root, const Address& address, const Metadata& metadata,
                    std::optional<Format> format);
 
+/// The first half of average(): the mean, whose sums are taken as it is read.
+File open_average(const std::vector<Address>& inputs, const Conversion& conversion,
+                  const ReadOptions& reading, ConversionReport& report);
+
+/// As "model.pt" has, and "Llama-3.2-1B" has not.
+bool has_suffix(const std::string& name);
+
 /// Whether an output there is a folder, as convert() takes it.
 bool means_folder(const Address& address, const Output& output);
 

@@ -16,8 +16,8 @@ using Kind = Directory::Status::Kind;
 /// In any library's format. They would be the old weights beside the new.
 bool names_weights(const std::string& name) {
   constexpr auto kSuffixes = std::to_array<std::string_view>(
-      {".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".tflite", kIndexSuffix});
-  return names_checkpoint(name) ||
+      {".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".tflite"});
+  return names_checkpoint(name) || name.find(".index.") != std::string::npos ||
          std::ranges::any_of(kSuffixes, [&](auto suffix) { return name.ends_with(suffix); });
 }
 
@@ -25,6 +25,13 @@ bool names_weights(const std::string& name) {
 bool names_part_of_model(const std::string& folder) {
   static const std::regex kPart(R"(\d+_\w+|additional_chat_templates|tokenizer)");
   return std::regex_match(folder, kPart);
+}
+
+bool are_equal(const Directory& one, const Directory& other, const std::string& name) {
+  const SourcePtr a = one.open(name);
+  const SourcePtr b = other.open(name);
+  return a->size() == b->size() && a->size() <= limits::kHeaderBytes &&
+         a->read_string(0, a->size()) == b->read_string(0, b->size());
 }
 
 void copy_file(const Directory& from, const Directory& to, const std::string& name) {
@@ -60,11 +67,26 @@ std::optional<ModelFolder> ModelFolder::at(const Address& address, const File& f
   return model.weights_.empty() ? std::nullopt : std::optional(model);
 }
 
-std::string ModelFolder::stem() const {
+std::string stem_of_weights(const std::string& name) {
   for (const char* stem : {"adapter_model", "diffusion_pytorch_model"}) {
-    if (weights_.starts_with(stem)) return stem;
+    if (name.starts_with(stem) && names_weights(name)) return stem;
   }
   return "";
+}
+
+std::string ModelFolder::stem() const { return stem_of_weights(weights_); }
+
+void ModelFolder::require_room_in(const Directory& to) const {
+  const std::vector<std::string> present = to.list();
+  if (std::ranges::any_of(present, names_weights)) return;
+  for (const std::string& name : present) {
+    if (name.starts_with('.') || !std::ranges::binary_search(names_, name) ||
+        to.status(name).value_or(Directory::Status{Kind::Other}).kind != Kind::File ||
+        are_equal(*folder_, to, name))
+      continue;
+    throw PathError("the model's own file of this name would replace it. Choose another folder",
+                    to.location(name), std::errc::file_exists);
+  }
 }
 
 std::vector<std::string> ModelFolder::copy_other_files(const Directory& to,

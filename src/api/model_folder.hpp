@@ -4,6 +4,9 @@
 
 namespace tensorkeep {
 
+/// What PEFT or diffusers calls its weights, if this file is some of them, and else nothing.
+std::string stem_of_weights(const std::string& name);
+
 /// A folder of the kind that transformers, PEFT or diffusers saves: weights, and files about them.
 class ModelFolder {
  public:
@@ -15,6 +18,9 @@ class ModelFolder {
 
   /// Copies all but the weights, and returns where to. With `dtype`, the configuration says that.
   std::vector<std::string> copy_other_files(const Directory& to, std::optional<DType> dtype) const;
+
+  /// Throws if a folder that holds no model has files of its own which a copy would replace.
+  void require_room_in(const Directory& to) const;
 
  private:
   DirectoryPtr folder_;

@@ -98,7 +98,8 @@ Promise promise_of(const std::string& name, const Names& sorted_names) {
   constexpr auto kTrainerFiles =
       std::to_array<std::string_view>({"adapter_model", "diffusion_pytorch_model", "optimizer",
                                        "pytorch_model", "scheduler", "training_args"});
-  if (names_checkpoint(name) || name.ends_with(".nemo")) return Promise::Checkpoint;
+  if (names_checkpoint(name) || name.ends_with(".nemo") || name.ends_with(".npz"))
+    return Promise::Checkpoint;
   if (name.ends_with(".pkl") || name.ends_with(".pickle")) return Promise::MaybeCheckpoint;
   // OpenVINO's weights are a .bin beside an .xml.
   if (!name.ends_with(".bin") ||

@@ -12,6 +12,8 @@ namespace tensorkeep {
 struct ArchiveMember {
   std::uint64_t size = 0;
   std::function<SourcePtr()> open;
+  /// Its bytes with the archive's checksums, which may have to be read in order.
+  std::function<StoragePtr()> content;
 };
 
 /// Its files, by their paths.

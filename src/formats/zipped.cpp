@@ -1,5 +1,7 @@
 #include "formats/zipped.hpp"
 
+#include <set>
+
 #include "base/little_endian.hpp"
 #include "formats/numpy/numpy.hpp"
 #include "formats/torch/files.hpp"
@@ -35,6 +37,24 @@ const char* other_format(const ZipReader& zip) {
   throw FormatError("it is a zip, but not a torch checkpoint: it has no data.pkl");
 }
 
+/// An .npz names its arrays only beside their data, and in the directory at its end.
+void note_lost_arrays(const SourcePtr& source, File& file) {
+  std::set<std::string> listed;
+  try {
+    const ZipReader whole(source, true);
+    for (const auto& record : whole.records())
+      listed.insert(record.name.substr(0, record.name.rfind('.')));
+  } catch (const CorruptError&) {
+    file.lost.emplace_back("(any further arrays, whose names are lost too)");
+    return;
+  }
+  Pairs& arrays = file.root().as<Dict>()->pairs;
+  std::erase_if(arrays, [&](const auto& pair) {
+    return listed.erase(pair.first->template as<Text>()->utf8) == 0;
+  });
+  file.lost.assign(listed.begin(), listed.end());
+}
+
 /// `read(zip, file)` gives the file its value. What it leaves unopened can still be verified.
 template <class Read>
 File read_zip(const SourcePtr& source, const ReadOptions& options, const Read& read) {
@@ -64,12 +84,19 @@ bool starts_as_torch_zip(std::string_view head) {
   return inside == "data.pkl" || inside == "data/0";
 }
 
+bool is_padded_as_torchs(std::string_view head) {
+  if (!starts_as_torch_zip(head)) return false;
+  const std::size_t extra = zip::kLocalBytes + get<std::uint16_t>(head, 26);
+  return head.size() > extra && head.substr(extra).starts_with(zip::kPaddingField);
+}
+
 File read_zipped(const SourcePtr& source, const ReadOptions& options) {
   return read_zip(source, options, [&](ZipReader& zip, File& file) {
     if (find_saved_folder(zip)) return read_saved(zip, options, file);
     if (is_exported(zip)) return read_exported(zip, options, file);
-    if (is_npz(zip)) return read_npz(zip, options, file);
-    refuse(zip, options);
+    if (!is_npz(zip)) refuse(zip, options);
+    read_npz(zip, options, file);
+    if (options.salvage) note_lost_arrays(source, file);
   });
 }
 

@@ -10,6 +10,9 @@ namespace tensorkeep {
 bool starts_as_zip(std::string_view head);
 bool starts_as_torch_zip(std::string_view head);
 
+/// Whether its first record is aligned as torch and tensorkeep do it, and no zip tool does.
+bool is_padded_as_torchs(std::string_view head);
+
 /// What torch.save, torch.jit.save, torch.export.save or numpy.savez writes.
 File read_zipped(const SourcePtr& source, const ReadOptions& options);
 

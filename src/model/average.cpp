@@ -119,6 +119,9 @@ class Averager {
       const std::string& name = key->as<Text>()->utf8;
       const Items weights = weights_named(name);
       const auto* tensor = value->as<Tensor>();
+      if (tensor && is_integer(tensor->dtype) && tensor->shape.size() > 1 &&
+          name.ends_with("weight"))
+        throw MismatchError(in_quotes(name) + " is a weight of integers, which have no mean");
       if (tensor && (!is_plain(*tensor) || number_dtype(tensor->dtype)))
         value = result.add(mean_of(name, weights));
     }

@@ -38,8 +38,10 @@ constexpr std::string_view kMetricParts =
     " all at class hist learning list m max mean min per running ";
 
 constexpr std::string_view kWeights =
-    " alpha beta bias biases center centers embed embedding embeddings gamma kernel logit param"
-    " params parameters prototypes proxies scale sigma sigmas temperature token tokens vars weight"
+    " alpha beta bias biases center centers coef embed embedding embeddings gamma kernel logit "
+    "param"
+    " params parameters prototypes proxies scale sigma sigmas std temp temperature token tokens "
+    "var vars weight"
     " weights ";
 constexpr std::string_view kLayerWeights = " bias kernel weight ";
 

@@ -30,19 +30,28 @@ Segments split(std::string_view name) {
 // DataParallel and DistributedDataParallel add the first; torch.compile adds the second.
 bool is_wrapper(std::string_view segment) { return segment == "module" || segment == "_orig_mod"; }
 
+// PEFT saves "lora_A.default.weight" as "lora_A.weight", and has a few other spellings.
+void drop_default_adapter(Segments& segments) {
+  if (segments == Segments{"prompt_encoder", "default", "embedding", "weight"})
+    segments = {"prompt_embeddings"};
+  for (std::size_t i = segments.size() - 1; i > 0; --i) {
+    const std::string_view holder = segments[i - 1];
+    const bool is_copy = holder == "modules_to_save";
+    const bool is_pefts =
+        is_copy || holder.starts_with("lora_") || segments.front() == "base_model";
+    if (segments[i] != "default" || !is_pefts) continue;
+    const auto adapter = segments.begin() + static_cast<std::ptrdiff_t>(i);
+    segments.erase(adapter - (is_copy ? 1 : 0),
+                   holder == "lora_magnitude_vector" ? segments.end() : adapter + 1);
+    return;
+  }
+}
+
 std::string without_wrappers(std::string_view name) {
   Segments segments = split(name);
   segments.erase(std::remove_if(segments.begin(), segments.end() - 1, is_wrapper),
                  segments.end() - 1);
-  // PEFT saves "lora_A.default.weight" as "lora_A.weight", and a copied head without its wrapper.
-  for (std::size_t i = segments.size() - 1; i > 0; --i) {
-    const std::string_view holder = segments[i - 1];
-    const bool is_copy = holder == "modules_to_save";
-    if (segments[i] != "default" || !(is_copy || holder.starts_with("lora_"))) continue;
-    const auto adapter = segments.begin() + static_cast<std::ptrdiff_t>(i);
-    segments.erase(adapter - (is_copy ? 1 : 0), adapter + 1);
-    break;
-  }
+  drop_default_adapter(segments);
   return fmt::format("{}", fmt::join(segments, "."));
 }
 
@@ -162,6 +171,20 @@ bool fits(const WeightKey& saved, const WeightKey& target) {
          (target.shape->empty() && saved.shape == Shape{1});
 }
 
+void refuse_to_fill_through_ties(const Keys& excluded, const std::set<std::size_t>& filled_ties,
+                                 const std::vector<WeightKey>& module) {
+  for (const WeightKey* key : excluded) {
+    if (key->tie == 0 || !filled_ties.contains(key->tie)) continue;
+    Keys names;
+    for (const WeightKey& other : module) {
+      if (other.tie == key->tie) names.push_back(&other);
+    }
+    throw MismatchError(fmt::format("{} is excluded, but {} are one tied tensor in the module",
+                                    in_quotes(key->name), fmt::join(quoted_names(names), " and ")),
+                        "Exclude all of them, or none");
+  }
+}
+
 std::string describe_shapes(const WeightKey& saved, const WeightKey& target) {
   return fmt::format("{} is {} in the file and {} in the module", in_quotes(target.name),
                      saved.shape ? fmt::format("{}", *saved.shape) : "no tensor",
@@ -186,13 +209,23 @@ WeightMatch match_weights(const std::vector<WeightKey>& saved, const std::vector
   std::vector<std::string> shapes;
   std::set<std::size_t> filled_ties;
   std::set<std::string_view> left_alone;
+  Keys excluded;
+  // A file may have a tied tensor under a name that is not included.
+  std::set<std::size_t> included_ties;
+  for (const WeightKey& key : module) {
+    if (key.tie != 0 && !selection.include.empty() && selector.takes({key.name}))
+      included_ties.insert(key.tie);
+  }
   for (std::size_t i = 0; i < saved.size(); ++i) {
     const auto entry = unfilled.extract(match.names[i]);
     const WeightKey* target = entry.empty() ? nullptr : entry.mapped();
     const bool is_misshapen = target && !fits(keys[i], *target);
-    match.is_skipped[i] =
-        (!selection.is_empty() && !selector.takes({saved[i].name, keys[i].name, match.names[i]})) ||
-        (skip_misshapen && is_misshapen);
+    const std::initializer_list<std::string> names{saved[i].name, keys[i].name, match.names[i]};
+    const bool is_excluded = selector.excludes(names);
+    const bool is_taken =
+        selector.takes(names) || (target && !is_excluded && included_ties.contains(target->tie));
+    match.is_skipped[i] = !is_taken || (skip_misshapen && is_misshapen);
+    if (is_excluded && target) excluded.push_back(target);
     if (match.is_skipped[i] && target) {
       left_alone.insert(target->name);
     } else if (match.is_skipped[i]) {
@@ -212,6 +245,7 @@ WeightMatch match_weights(const std::vector<WeightKey>& saved, const std::vector
     const bool is_unpaired = unfilled.contains(key.name);
     const bool is_left =
         left_alone.contains(key.name) || (is_unpaired && !selector.takes({key.name}));
+    if (is_unpaired && selector.excludes({key.name})) excluded.push_back(&key);
     if (key.tie != 0 && filled_ties.contains(key.tie)) continue;
     if (is_left) {
       match.skipped.push_back(key.name);
@@ -221,6 +255,7 @@ WeightMatch match_weights(const std::vector<WeightKey>& saved, const std::vector
     }
   }
   selector.require_all_used();
+  refuse_to_fill_through_ties(excluded, filled_ties, module);
   match.report = section("missing from the file", quoted_names(missing)) +
                  section("unexpected in the file", quoted_names(unexpected)) +
                  section("misshapen", shapes) + suggest_rename(missing, unexpected);

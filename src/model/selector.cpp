@@ -15,8 +15,12 @@ namespace tensorkeep {
 namespace {
 
 bool is_match(const std::string& pattern, const std::string& name) {
-  return name == pattern || fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0 ||
-         fnmatch((pattern + ".*").c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+  const auto fits = [&](const std::string& text) {
+    return text == pattern || fnmatch(pattern.c_str(), text.c_str(), FNM_NOESCAPE) == 0 ||
+           fnmatch((pattern + ".*").c_str(), text.c_str(), FNM_NOESCAPE) == 0;
+  };
+  const std::size_t wrappers = length_of_wrappers(name);
+  return fits(name) || (wrappers > 0 && fits(name.substr(wrappers)));
 }
 
 std::string label_of(const Node& key) {
@@ -29,9 +33,9 @@ class DictFilter {
   DictFilter(Graph& graph, const Selection& selection)
       : graph_(graph), selector_(selection), selection_(selection), budget_({graph.root()}) {}
 
-  std::vector<std::string> run() {
+  std::vector<std::string> run(UnusedRules unused) {
     Dict result = filter(*graph_.root()->as<Dict>(), "", "");
-    selector_.require_all_used();
+    if (unused == UnusedRules::Refuse) selector_.require_all_used();
     if (result.attributes && !selection_.rename.empty()) rename_versions(result);
     graph_.set_root(graph_.add(std::move(result)));
     return std::move(skipped_);
@@ -49,11 +53,11 @@ class DictFilter {
           depth_ == 1 && key->is<Text>() ? selector_.renamed(label) : label;
       const std::string before = join_path(old_path, label);
       budget_.spend_on_path(before);
-      value = filter_value(*value, before, join_path(new_path, new_label));
-      if (!value) continue;
       if (key->is<Text>() && !taken.insert(new_label).second)
         throw FormatError("after the renaming, two of its keys would be " + in_quotes(new_label));
-      result.pairs.emplace_back(new_label == label ? key : graph_.text(new_label), value);
+      value = filter_value(*value, before, join_path(new_path, new_label));
+      if (value)
+        result.pairs.emplace_back(new_label == label ? key : graph_.text(new_label), value);
     }
     return result;
   }
@@ -106,6 +110,13 @@ class DictFilter {
 
 }  // namespace
 
+std::size_t length_of_wrappers(std::string_view name) {
+  std::string_view rest = name;
+  while (rest.starts_with("module.") || rest.starts_with("_orig_mod."))
+    rest.remove_prefix(rest.find('.') + 1);
+  return name.size() - rest.size();
+}
+
 std::string Selector::renamed(const std::string& name) {
   // In the map's order, a longer start of one name comes after a shorter.
   for (auto rule = selection_.rename.rbegin(); rule != selection_.rename.rend(); ++rule) {
@@ -151,11 +162,11 @@ void Selector::require_all_used() const {
   }
 }
 
-std::vector<std::string> select(Graph& graph, const Selection& selection) {
+std::vector<std::string> select(Graph& graph, const Selection& selection, UnusedRules unused) {
   if (selection.is_empty()) return {};
   if (!graph.root()->is<Dict>())
     throw FormatError("it has no keys to select or rename", Remedy::Action::TakeWeights);
-  return DictFilter(graph, selection).run();
+  return DictFilter(graph, selection).run(unused);
 }
 
 }  // namespace tensorkeep

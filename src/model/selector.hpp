@@ -31,8 +31,14 @@ class Selector {
   bool has_renamed_ = false;
 };
 
+/// Of what DataParallel and torch.compile put before a whole model's names.
+std::size_t length_of_wrappers(std::string_view name);
+
+enum class UnusedRules : std::uint8_t { Refuse, Ignore };
+
 /// Applies a selection to the dict that is the graph's root. The patterns reach into nested dicts,
 /// and the renaming is of its own keys. Returns the paths of what it left out.
-std::vector<std::string> select(Graph& graph, const Selection& selection);
+std::vector<std::string> select(Graph& graph, const Selection& selection,
+                                UnusedRules unused = UnusedRules::Refuse);
 
 }  // namespace tensorkeep

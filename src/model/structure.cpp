@@ -31,9 +31,18 @@ bool makes_class(const Name& maker) {
 
 std::optional<Name> name_of_pickled_class(const Node& node) {
   const auto* object = node.as<Object>();
-  if (!object || !object->callee_name() || !makes_class(*object->callee_name()))
-    return std::nullopt;
+  const Name* maker = object ? object->callee_name() : nullptr;
+  if (!maker) return std::nullopt;
   const Items& args = object->arguments();
+  const auto named = [&](std::size_t module, std::size_t name) -> std::optional<Name> {
+    if (args.size() <= module || !args[module]->is<Text>() || !args[name]->is<Text>())
+      return std::nullopt;
+    return Name{args[module]->as<Text>()->utf8, args[name]->as<Text>()->utf8};
+  };
+  if (maker->is("dill._dill", "_create_namedtuple")) return named(2, 0);
+  if (maker->module.starts_with("cloudpickle") && maker->qualname == "_make_skeleton_enum")
+    return named(4, 2);
+  if (!makes_class(*maker)) return std::nullopt;
   if (args.size() < 4 || !args[1]->is<Text>() || !args[3]->is<Dict>()) return std::nullopt;
   const Node* module = args[3]->as<Dict>()->find("__module__");
   return Name{module && module->is<Text>() ? module->as<Text>()->utf8 : "__main__",

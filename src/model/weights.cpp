@@ -255,7 +255,7 @@ std::optional<Graph> find_submodule(Node& root, const std::string& key, Budget& 
   std::size_t dot = key.rfind('.');
   while (dot != std::string::npos && !follow_path(root, key.substr(0, dot)))
     dot = dot == 0 ? std::string::npos : key.rfind('.', dot - 1);
-  const std::string prefix = key.substr(dot + 1) + (key.ends_with('.') ? "" : ".");
+  std::string prefix = key.substr(dot + 1) + (key.ends_with('.') ? "" : ".");
   Graph weights;
   try {
     weights = weights_under(
@@ -264,9 +264,14 @@ std::optional<Graph> find_submodule(Node& root, const std::string& key, Budget& 
     return std::nullopt;
   }
   Pairs& pairs = weights.root()->as<Dict>()->pairs;
-  std::erase_if(pairs, [&](const auto& pair) {
+  const auto is_outside = [&](const auto& pair) {
     return !pair.first->template as<Text>()->utf8.starts_with(prefix);
-  });
+  };
+  if (!pairs.empty() && std::ranges::all_of(pairs, is_outside)) {
+    const std::string& first = pairs.front().first->as<Text>()->utf8;
+    prefix.insert(0, first, 0, length_of_wrappers(first));
+  }
+  std::erase_if(pairs, is_outside);
   if (pairs.empty()) return std::nullopt;
   select(weights, {.rename = {{prefix, ""}}});
   compact(*weights.root());

@@ -4,7 +4,7 @@
 #include "base/limits.hpp"
 #include "base/little_endian.hpp"
 #include "formats/numpy/numpy.hpp"
-#include "formats/torch/pickle.hpp"
+#include "formats/torch/files.hpp"
 #include "io/source_storage.hpp"
 #include "tensorkeep/context.hpp"
 #include "value/numpy.hpp"
@@ -24,7 +24,8 @@ constexpr std::string_view kSignature = "\x93NUMPY";
 constexpr std::string_view kSuffix = ".npy";
 
 struct Header {
-  std::string dtype{};  ///< Such as "<f4", or empty if it has fields.
+  std::string dtype{};   ///< Such as "<f4", or empty if it has fields.
+  std::string fields{};  ///< Then the header from their list on.
   bool is_fortran = false;
   Shape shape{};
   std::uint64_t size = 0;  ///< Of all that comes before the elements.
@@ -55,6 +56,15 @@ Shape parse_shape(std::string_view text) {
   return shape;
 }
 
+std::string from_latin1(std::string_view text) {
+  std::string utf8;
+  for (const unsigned char letter : text) {
+    if (letter >= 0x80) utf8 += static_cast<char>(0xc0 | letter >> 6);
+    utf8 += static_cast<char>(letter >= 0x80 ? 0x80 | (letter & 0x3f) : letter);
+  }
+  return utf8;
+}
+
 Header read_header(const Source& source) {
   constexpr std::uint64_t kLongest = 1 << 20;
   const std::string start = source.read_string(0, std::min<std::uint64_t>(12, source.size()));
@@ -72,7 +82,40 @@ Header read_header(const Source& source) {
                 .size = begin + length};
   const std::string_view dtype = value_of(text, "'descr':");
   if (dtype.starts_with('\'')) header.dtype = dtype.substr(1, dtype.find('\'', 1) - 1);
+  if (dtype.starts_with('['))
+    header.fields = version == 3 ? std::string(dtype) : from_latin1(dtype);
+  if (header.dtype.empty() && header.fields.empty()) damaged();
   return header;
+}
+
+/// Takes one value off the text: a string without escapes, an integer, or a list or tuple of those.
+Node* parse_literal(std::string_view& text, Graph& graph, int depth = 0) {
+  constexpr int kDeepest = 64;
+  if (text.empty() || depth > kDeepest) damaged();
+  const char opener = text.front();
+  if (opener == '\'' || opener == '"') {
+    const std::size_t end = text.find(opener, 1);
+    if (end == std::string_view::npos) damaged();
+    const std::string_view content = text.substr(1, end - 1);
+    if (content.find('\\') != std::string_view::npos)
+      throw FormatError("a field of a NumPy array has a name with an escape, which is not read");
+    text.remove_prefix(end + 1);
+    return graph.text(content);
+  }
+  if (opener != '[' && opener != '(') {
+    std::int64_t number = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+    if (error != std::errc()) damaged();
+    text.remove_prefix(end - text.data());
+    return graph.add(number);
+  }
+  Items items;
+  for (text.remove_prefix(1);; items.push_back(parse_literal(text, graph, depth + 1))) {
+    text.remove_prefix(std::min(text.find_first_not_of(" ,L"), text.size()));
+    if (text.starts_with(opener == '[' ? ']' : ')')) break;
+  }
+  text.remove_prefix(1);
+  return opener == '[' ? graph.add(List{std::move(items)}) : graph.add(Tuple{std::move(items)});
 }
 
 class ArrayReader {
@@ -88,12 +131,9 @@ class ArrayReader {
       const Tensor tensor = of_numbers(header, *dtype, rest);
       return {graph_.add(tensor), header.size + tensor.storage->size()};
     }
-    if (code == "O") return {of_objects(rest), content->size()};
-    if (code.find_first_of("USMm") == 0) return {of_text_or_times(header, rest), content->size()};
-    const Tensor unknown = tensor_of_unknown_dtype(
-        graph_, code.empty() ? "structured" : header.dtype, header.shape, rest);
-    check_bounds(unknown);
-    return {graph_.add(unknown), content->size()};
+    if (code == "O" || header.fields.find("'|O'") != std::string::npos)
+      return {of_objects(rest), content->size()};
+    return {of_anything_else(header, rest), content->size()};
   }
 
  private:
@@ -115,20 +155,21 @@ class ArrayReader {
   Node* of_objects(const StoragePtr& rest) {
     const SourcePtr pickle = storage_source(own(in_memory(rest)));
     Cursor input(*pickle);
-    return read_torch_pickle(input, graph_, {.budget = &budget_});
+    return read_plain_pickle(input, graph_, budget_);
   }
 
   // As pickle's protocol 5 has it.
-  Node* of_text_or_times(const Header& header, const StoragePtr& rest) {
+  Node* of_anything_else(const Header& header, const StoragePtr& rest) {
     const auto call = [&](Name function, Items args) {
       return graph_.add(Object{.callee = graph_.add(std::move(function)),
                                .args = graph_.add(Tuple{std::move(args)})});
     };
+    std::string_view fields = header.fields;
+    Node* dtype = fields.empty() ? graph_.text(header.dtype) : parse_literal(fields, graph_);
     Tuple shape;
     for (const std::int64_t size : header.shape) shape.items.push_back(graph_.add(size));
     return call({"numpy._core.numeric", "_frombuffer"},
-                {graph_.add(Bytes{in_memory(rest), true}),
-                 call({"numpy", "dtype"}, {graph_.text(header.dtype)}),
+                {graph_.add(Bytes{in_memory(rest), true}), call({"numpy", "dtype"}, {dtype}),
                  graph_.add(std::move(shape)), graph_.text(header.is_fortran ? "F" : "C")});
   }
 

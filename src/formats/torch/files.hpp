@@ -2,6 +2,8 @@
 
 #include "formats/registry.hpp"
 #include "formats/zip/reader.hpp"
+#include "io/cursor.hpp"
+#include "value/budget.hpp"
 
 // The readers and the writer behind read_file() and write_file().
 namespace tensorkeep {
@@ -25,6 +27,9 @@ void write_torch_zip(Node& root, const Metadata& metadata, const SinkOpener& ope
 /// What torch.save wrote before that, and what pickle.dump writes.
 /// Neither has checksums.
 File read_pickle_stream(const SourcePtr& source, const ReadOptions& options);
+
+/// What pickle.dump writes, with any tensors in it.
+Node* read_plain_pickle(Cursor& input, Graph& graph, Budget& budget);
 
 void write_legacy(Node& root, const Metadata& metadata, const SinkOpener& open);
 

@@ -104,10 +104,7 @@ bool has_legacy_magic(std::string_view head) {
   return at(4, kMagic) || at(13, kMagic) || at(1, kMagicInDecimal);
 }
 
-File read_pickle_stream(const SourcePtr& source, const ReadOptions& options) {
-  File file{.format = has_legacy_magic(head_of(*source)) ? Format::TorchLegacy : Format::Pickle};
-  Budget budget(source->size());
-
+Node* read_plain_pickle(Cursor& input, Graph& graph, Budget& budget) {
   // Pickled without torch.save, each storage is a whole legacy file inside a bytes value.
   std::unordered_map<const Node*, Node*> embedded;
   const auto open_embedded = [&](Node& node) {
@@ -119,18 +116,24 @@ File read_pickle_stream(const SourcePtr& source, const ReadOptions& options) {
     if (!bytes->is<Bytes>()) return;
     Node*& storage = embedded[bytes];
     if (!storage) {
-      storage =
-          read_legacy(storage_source(own(bytes->as<Bytes>()->data)), file.graph, budget).first;
+      storage = read_legacy(storage_source(own(bytes->as<Bytes>()->data)), graph, budget).first;
     }
     if (const auto* raw = storage->as<Tensor>()) node.set(*raw);
   };
+
+  return read_torch_pickle(input, graph, {.on_object = open_embedded, .budget = &budget});
+}
+
+File read_pickle_stream(const SourcePtr& source, const ReadOptions& options) {
+  File file{.format = has_legacy_magic(head_of(*source)) ? Format::TorchLegacy : Format::Pickle};
+  Budget budget(source->size());
 
   Node* root = nullptr;
   if (file.format == Format::TorchLegacy) {
     std::tie(root, file.size) = read_legacy(source, file.graph, budget, options.salvage);
   } else {
     Cursor input(*source);
-    root = read_torch_pickle(input, file.graph, {.on_object = open_embedded, .budget = &budget});
+    root = read_plain_pickle(input, file.graph, budget);
     file.size = input.position();
   }
   file.graph.set_root(root);

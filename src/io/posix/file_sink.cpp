@@ -105,7 +105,8 @@ class ReplacingSink final : public Sink {
   void commit() override {
     if (is_beside_target_) sync(file_, path_);
     InterruptScope::poll_now();
-    const bool is_published = is_beside_target_ ? publish() : can_rename_ && copy_and_publish();
+    const bool is_published =
+        !is_awaited() && (is_beside_target_ ? publish() : can_rename_ && copy_and_publish());
     if (!is_published) {
       temporary_.reset();
       copy_in_place();
@@ -114,6 +115,16 @@ class ReplacingSink final : public Sink {
   }
 
  private:
+  /// Whether the target is an empty file that this process has open, as after mkstemp(). Its reader
+  /// would never see a file that took its name.
+  bool is_awaited() const {
+    if (!old_ || old_->st_size > 0 || creation_ != Creation::Replace) return false;
+    std::error_code unknown;
+    return std::ranges::any_of(
+        fs::directory_iterator("/proc/self/fd", unknown),
+        [&](const auto& entry) { return fs::equivalent(entry.path(), target_, unknown); });
+  }
+
   fs::path fresh_name() const {
     std::random_device random;
     return target_.parent_path() /

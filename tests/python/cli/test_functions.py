@@ -74,6 +74,29 @@ def test_a_converted_folder_is_still_a_model(tmp_path):
     assert torch.equal(back.lm_head.weight, model.lm_head.weight.bfloat16())
 
 
+def test_an_output_folder(tmp_path):
+    source, weights = tmp_path / "Llama-3.2-1B", net(0).state_dict()
+    tk.save(weights, source, max_shard_size=40)
+    (source / "README.md").write_text("the model's")
+    tk.convert(source, tmp_path / "Llama-3.2-half", dtype="half")
+    assert (tmp_path / "Llama-3.2-half" / "README.md").exists()
+
+    (tmp_path / "README.md").write_text("mine")
+    with pytest.raises(FileExistsError, match="README"):
+        tk.convert(source, tmp_path)
+    with pytest.raises(OSError, match="store"):
+        tk.convert(source, tk.Store(tmp_path / "run").directory)
+
+
+def test_a_rule_of_an_average_may_be_for_one_input(path, tmp_path):
+    tk.save({"module.w": torch.ones(1), "module.head": torch.ones(1)}, path)
+    tk.save({"w": torch.zeros(1)}, tmp_path / "plain.pt")
+    inputs = [path, tmp_path / "plain.pt"]
+    assert tk.average(inputs, rename_keys={"module.": ""}, exclude="head") == {"w": 0.5}
+    with pytest.raises(tk.FormatError, match="haed"):
+        tk.average(inputs, exclude="haed")
+
+
 def test_an_average_of_files_and_steps(tmp_path):
     models = [net(seed) for seed in range(3)]
     with tk.Store(tmp_path / "run") as store:

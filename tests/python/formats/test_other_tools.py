@@ -13,6 +13,7 @@ import peft
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 from torch import nn
 
 import tensorkeep as tk
@@ -202,3 +203,56 @@ def test_sub_byte_dtypes(dtype):
     data = saved(torch.arange(3, dtype=torch.uint8).view(dtype))
     for back in (loaded(data), torch.load(io.BytesIO(data))):
         assert back.dtype == dtype and back.view(torch.uint8).tolist() == [0, 1, 2]
+
+
+def test_structured_arrays_and_tensors_inside_numpys_files(tmp_path):
+    fields = [("größe", ">i2"), ("pair", "f4", (2,)), ("inner", [("text", "U2")])]
+    records = np.ones(2, np.dtype(fields, align=True))
+    np.savez(tmp_path / "a.npz", records=records, long=np.ones(2, "g"), held={"w": torch.ones(2)})
+    back = tk.load(tmp_path / "a.npz")
+    np.testing.assert_array_equal(back["records"], records, strict=True)
+    assert back["long"].dtype == "g" and back["held"].item()["w"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_an_archives_checkpoints_are_known_by_their_content(kind, path):
+    members = {"data.pkl": pickle.dumps(["words"]), "ema.pt": saved(WEIGHTS), "step-5": saved(2)}
+    pack(path, {f"run/{name}": content for name, content in members.items()}, kind)
+    assert list(tk.load(path)) == ["run/ema", "run/step-5"]
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_a_verification_covers_what_a_load_leaves_in_an_archive(kind, path):
+    moments = torch.rand(9)
+    model = {"config.json": b"{}", "model.safetensors": saved(WEIGHTS, format="safetensors")}
+    pack(path, model | {"optimizer.pt": saved(moments)}, kind)
+    assert tk.verify(path)
+    flip_bit(path, path.read_bytes().index(moments.numpy().tobytes()))
+    assert tk.verify(path).damage[0]["names"][0].endswith("optimizer.pt")
+    zoo.assert_same(WEIGHTS, tk.load(path))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules=["c_fc"], use_dora=True, fan_in_fan_out=True),
+        peft.LoraConfig(target_modules=["c_fc"], trainable_token_indices=[1], fan_in_fan_out=True),
+        peft.IA3Config(target_modules=["c_fc"], feedforward_modules=[], fan_in_fan_out=True),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+    ids=["dora", "tokens", "ia3", "prompt"],
+)
+def test_other_kinds_of_adapter(config, tmp_path):
+    def adapted():
+        torch.manual_seed(0)
+        sizes = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)
+        return peft.get_peft_model(transformers.GPT2LMHeadModel(sizes), config).eval()
+
+    tuned, fresh, tokens = adapted(), adapted(), torch.tensor([[1, 2]])
+    for parameter in filter(lambda p: p.requires_grad, tuned.parameters()):
+        nn.init.normal_(parameter)
+    tuned.save_pretrained(tmp_path)
+    assert tk.load_into(fresh, tmp_path, strict=False).unexpected_keys == []
+    assert torch.equal(fresh(tokens).logits, tuned(tokens).logits)
+    with pytest.raises(OSError, match="adapter_model"):
+        tk.save(WEIGHTS, tmp_path, max_shard_size="1GB")

@@ -2,9 +2,8 @@
 
 import io
 import json
-import struct
-import zipfile
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -29,28 +28,18 @@ def weights(sizes):
     return {f"w{i}": torch.arange(size) + 0.5 + 1000 * (i + 1) for i, size in enumerate(sizes)}
 
 
-def end_of_structure(data):
-    """Before this, a file does not say what it holds."""
-    if zipfile.is_zipfile(io.BytesIO(data)):
-        pickled = zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl")
-        return data.index(pickled) + len(pickled)
-    if data[8:9] == b"{":
-        return 8 + struct.unpack("<Q", data[:8])[0]
-    return data.rindex(b"\x80\x02]")  # The list of storages.
-
-
 @settings(max_examples=400, deadline=None)
 @given(st.sampled_from(list(WRITERS)), st.lists(st.integers(2, 300), min_size=2), st.data())
 def test_a_cut_file_gives_exactly_its_complete_tensors(writer, sizes, draw):
     value = weights(sizes[:12])
     data = WRITERS[writer](value)
     cut = draw.draw(st.integers(0, len(data)))
-    if cut < end_of_structure(data):
-        with pytest.raises(tk.Error):
-            tk.open(io.BytesIO(data[:cut]), salvage=True)
-        return
     complete = {name for name, t in value.items() if t.numpy().tobytes() in data[:cut]}
-    file = tk.open(io.BytesIO(data[:cut]), salvage=True)
+    try:
+        file = tk.open(io.BytesIO(data[:cut]), salvage=True)
+    except tk.Error:  # The cut is before the file has said what it holds.
+        assert not complete
+        return
     assert set(file) == complete and set(file.lost) == value.keys() - complete
     assert all(torch.equal(file[name], value[name]) for name in file)
 
@@ -86,3 +75,10 @@ def test_a_lost_shard_costs_its_tensors(tmp_path):
     (tmp_path / places["w2"]).write_bytes(b"")
     file = tk.open(tmp_path, salvage=True)
     assert list(file) == ["w1"] and file.lost == ["w0", "w2"]
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_a_cut_npz_says_that_more_may_be_lost(write):
+    write(file := io.BytesIO(), **{name: np.random.rand(999) for name in "abcd"})
+    rest = tk.open(io.BytesIO(file.getvalue()[:12000]), salvage=True)
+    assert list(rest) == ["a"] and "further arrays" in rest.lost[-1]

@@ -1,10 +1,12 @@
 """What docs/switching.md says of torch's keywords, settings and exceptions."""
 
+import datetime
 import io
 import mmap
 import os
 import pickle
 import struct
+import tempfile
 import types
 import zipfile
 
@@ -161,3 +163,14 @@ def test_the_keywords_of_the_distributed_writer(tmp_path):
     with pytest.raises(ValueError, match="_extensions"):
         save(2.0, _extensions=[object()])
     assert tk.load(tmp_path)["w"].tolist() == [1, 1]
+
+
+def test_a_temporary_file_that_is_open_gets_the_save():
+    with tempfile.NamedTemporaryFile() as file:
+        tk.save(torch.ones(1), file.name)
+        assert torch.load(file) == 1
+
+
+def test_a_repeated_hour_is_kept():
+    moment = datetime.datetime(2023, 10, 29, 2, 30, fold=1)
+    assert loaded(saved(moment)).fold == 1

@@ -56,7 +56,7 @@ def test_a_slip_is_an_error(options, model, path):
 
 def test_a_renaming_loses_nothing(model, path):
     with pytest.raises(tk.FormatError, match="two of its keys"):
-        tk.load_state_dict(path, rename_keys={"head.": "body.0."})
+        tk.load_state_dict(path, rename_keys={"head.": "body.0."}, exclude="body")
 
 
 def test_what_is_left_out_is_not_read(model, path):
@@ -88,6 +88,29 @@ def test_a_new_head_keeps_its_own_weights(model, path):
 def test_a_submodule_is_filled_by_its_key(model, path):
     tk.load_into(body := net().body, path, key="body")
     assert torch.equal(body[0].weight, model.body[0].weight)
+
+
+def test_a_selection_sees_through_wrappers(path):
+    tk.save(nn.DataParallel(net()).state_dict(), path)
+    assert len(tk.load_into(nn.DataParallel(net()), path, exclude="head").skipped_keys) == 2
+    assert list(tk.load_state_dict(path, key="head")) == ["weight", "bias"]
+
+
+def test_a_selection_respects_ties(path):
+    tied = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    tied[1].weight = tied[0].weight
+    tk.save({"0.weight": torch.eye(2)}, path)
+    with pytest.raises(tk.MismatchError, match="tied"):
+        tk.load_into(tied, path, exclude="1")
+    tk.load_into(tied, path, include="1")
+    assert torch.equal(tied[1].weight, torch.eye(2))
+
+
+@pytest.mark.parametrize("name", ["log_ent_coef", "log_std", "log_var"])
+def test_a_learned_number_is_not_taken_for_a_metric(name):
+    data = saved({"policy": net().state_dict(), "variables": {name: torch.zeros(1)}})
+    with pytest.raises(tk.FormatError, match="several sets"):
+        tk.load_state_dict(io.BytesIO(data))
 
 
 def test_the_command_says_what_it_skipped(model, path, tmp_path):
