@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,12 +20,13 @@ from tensorkeep._trust._recipe import expect
 if TYPE_CHECKING:
     from torch import nn
 
-    from tensorkeep._torch._borrow import BorrowedTensor
+    from tensorkeep._torch._borrow import BorrowedTensors
 
 M = TypeVar("M", bound="nn.Module")
 
 _STATE_DICTS: tuple[str, ...] = tuple(_core.CHECKPOINT_STATES)
 _MODULE, _STATE = _STATE_DICTS[0], "state"
+_NAMES_FOR_SETTINGS = ("config", "cfg", "args", "hparams", "hyperparameters", "opt", "options")
 _PROGRESS = ("epoch", "step", "loss")
 
 
@@ -75,15 +77,16 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
             loss = loss.detach().clone()
         given = {"epoch": epoch, "step": step, "loss": loss, "extra": extra}
         fields |= {name: value for name, value in given.items() if value is not None}
-        self._borrowed: list[BorrowedTensor] = []
+        tensors: list[Any] = []
         # For each state that came from a file, the names in it that are neither data nor trusted.
         self._beyond_data: dict[tuple[str, ...], set[str]] = {}
         self._fields: dict[str, Any]
         self._values: dict[Any, Any] | None
         self._fields, self._values = _borrow.freeze(
             (fields, _as_dict(hyperparameters)),
-            lambda tensor: self._borrowed.append(_borrow.BorrowedTensor(tensor)),
+            tensors.append,
         )
+        self._borrowed: BorrowedTensors | None = _borrow.BorrowedTensors(tensors)
         self._record_class = None if _is_dict(hyperparameters) else type(hyperparameters)
         self._notes: dict[str, Any] = {
             "hyperparameters_type": self._record_class and dotted_name(self._record_class),
@@ -160,7 +163,7 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         weights into the result, in the dtypes that they were saved in."""
         from tensorkeep._training._restoring import adopt_dtypes
 
-        module = factory(**_arguments_for(factory, self._values or {}))
+        module = _construct(factory, dict(self._values or {}), self.hyperparameters)
         if isinstance(saved := self._fields.get(_MODULE), Mapping):
             self._require_data({_MODULE: module})
             adopt_dtypes(module, saved, (self._notes["checks"] or {}).get("dtypes", {}))
@@ -200,7 +203,7 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         # For copy.deepcopy and multiprocessing. A copy has borrowed nothing.
         self._check_borrowed()
-        return object.__new__, (Checkpoint,), {**vars(self), "_borrowed": []}
+        return object.__new__, (Checkpoint,), {**vars(self), "_borrowed": None}
 
     def _restore(self, targets: dict[str, Any], rng: bool | None, weights: Any = None) -> None:
         from tensorkeep._torch import _rng
@@ -237,7 +240,7 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         """One like this, with content that it has not borrowed."""
         copy = object.__new__(Checkpoint)
         copy._fields, copy._values = fields, values
-        copy._record_class, copy._notes, copy._borrowed = self._record_class, self._notes, []
+        copy._record_class, copy._notes, copy._borrowed = self._record_class, self._notes, None
         copy._beyond_data = self._beyond_data
         return copy
 
@@ -246,7 +249,7 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
         return self._fields | {k: v for k, v in (self._values or {}).items() if k not in reserved}
 
     def _check_borrowed(self) -> None:
-        if any(tensor.has_changed() for tensor in self._borrowed):
+        if self._borrowed and self._borrowed.have_changed():
             raise UnsavableError(
                 "its tensors have changed since this Checkpoint was made",
                 remedy="Make it just before saving, or keep checkpoint.snapshot()",
@@ -266,7 +269,7 @@ class Checkpoint(SavedAsCheckpoint, Mapping[str, Any]):
     @staticmethod
     def _from_saved(saved: _core.SavedCheckpoint, policy: Policy) -> Checkpoint:
         checkpoint = object.__new__(Checkpoint)
-        checkpoint._borrowed = []
+        checkpoint._borrowed = None
         checkpoint._fields, checkpoint._values = saved.fields, saved.hyperparameters
         checkpoint._notes = {
             "hyperparameters_type": saved.hyperparameters_type,
@@ -330,13 +333,21 @@ def _checked_notes(notes: Any) -> Any:
     return notes
 
 
-def _arguments_for(factory: Callable[..., Any], values: dict[Any, Any]) -> dict[Any, Any]:
+def _construct(factory: Callable[..., M], values: dict[Any, Any], whole: Any) -> M:
     """Hyperparameters also have settings for training, such as the learning rate."""
-    from torch import nn
-
-    if getattr(factory, "__init__", None) is nn.Module.__init__:
-        return {}
     parameters = inspect.signature(factory).parameters
-    if any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
-        return values
-    return {name: value for name, value in values.items() if name in parameters}
+    named = [name for name, one in parameters.items() if one.kind is not one.VAR_POSITIONAL]
+    holder = next((name for name in _NAMES_FOR_SETTINGS if name in named), None)
+    if holder and values and not values.keys() & parameters.keys():
+        return factory(**{holder: whole})
+    if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        return factory(**{name: value for name, value in values.items() if name in parameters})
+    # It may pass them on to another constructor, which alone can tell.
+    while True:
+        try:
+            return factory(**values)
+        except TypeError as error:
+            unwanted = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if not unwanted or unwanted[1] not in values:
+                raise
+            del values[unwanted[1]]

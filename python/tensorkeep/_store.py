@@ -66,7 +66,7 @@ class Store:
             return _background.start(
                 self.directory, lambda: self._core.prepare(number, capture(obj), *options).write
             )
-        _background.settle(self.directory)
+        _background.settle()
         with _background.reporting_earlier():
             self._core.save(number, capture(obj), *options)
         return None

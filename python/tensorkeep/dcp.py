@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from tensorkeep._dcp._reader import LoadPlanner, StorageReader
@@ -32,6 +34,8 @@ __all__ = [
 
 # DCP's names, so that changing the import is enough.
 FileSystemReader, FileSystemWriter = StorageReader, StorageWriter
+
+_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def save(
@@ -70,6 +74,9 @@ def async_save(
         writer, StorageWriter
     ):
         options["async_stager"] = Stager()
+    is_distributed = dist.is_available() and dist.is_initialized() and not options.get("no_dist")
+    if is_distributed and options.get("process_group") is None:
+        options["process_group"] = _group_for_saves(dist.group.WORLD)
     response: Any = None
 
     def prepare() -> Callable[[], Any]:
@@ -103,7 +110,7 @@ def load(
 
     `trusted`, `imports` and `verify` are as in `tk.load`, and `options` are DCP's.
     """
-    _background.wait()
+    _background.settle()
     trusted, imports = list(trusted), package_names(imports)
     if storage_reader and (storage_options or not verify):
         raise TypeError("pass storage_options and verify to the StorageReader")
@@ -114,7 +121,8 @@ def load(
     reader = storage_reader or _PatientReader(
         storage_options=storage_options, trusted=trusted, imports=imports, verify=verify
     )
-    with _plain_errors():
+    # Afterwards, since a rank that raised first would leave the others waiting.
+    with _background.reporting_earlier(), _plain_errors():
         dcp.load(
             state_dict,
             checkpoint_id=checkpoint_id,
@@ -122,6 +130,13 @@ def load(
             planner=planner or LoadPlanner(trusted=trusted, imports=imports),
             **options,
         )
+
+
+def _group_for_saves(world: Any) -> Any:
+    """On the default group, the save's collectives would be paired with those of training."""
+    if world not in _groups:
+        _groups[world] = dist.new_group(backend="gloo")
+    return _groups[world]
 
 
 class _PatientReader(StorageReader):

@@ -1,5 +1,9 @@
+#include <sched.h>
+
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "io/file_plan.hpp"
 #include "io/parallel.hpp"
@@ -27,6 +31,21 @@ class CountingSource final : public Source {
   std::string bytes_;
   mutable std::atomic<std::size_t> requests_ = 0;
 };
+
+TEST(Workers, FollowTheCpusAndTheCap) {
+  unsigned on_one_cpu = 0;
+  std::jthread([&] {
+    cpu_set_t one{};
+    CPU_SET(::sched_getcpu(), &one);
+    ::sched_setaffinity(0, sizeof one, &one);
+    on_one_cpu = worker_count(Access::Parallel);
+  }).join();
+  EXPECT_EQ(on_one_cpu, 1);
+  EXPECT_EQ(worker_count(Access::Latent), 8);
+  ::setenv("TENSORKEEP_THREADS", "3", 1);
+  EXPECT_EQ(worker_count(Access::Latent), 3);
+  ::unsetenv("TENSORKEEP_THREADS");
+}
 
 TEST(Checksum, MatchesTheStandardAndJoins) {
   EXPECT_EQ(crc32("123456789"), 0xCBF43926);

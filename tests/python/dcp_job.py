@@ -79,10 +79,7 @@ def save(checkpoint, reference, options):
     if dist.get_rank() == 0:
         tk.save(whole, reference)
     stock.save({"job": job}, checkpoint_id=f"{reference}.stock")
-    background = dist.new_group(backend="gloo")
-    future = tk.dcp.async_save(
-        {"job": job}, checkpoint_id=checkpoint, storage_options=options, process_group=background
-    )
+    future = tk.dcp.async_save({"job": job}, checkpoint_id=checkpoint, storage_options=options)
     job.train()
     future.result()
 

@@ -19,7 +19,7 @@ class CheckpointDict(dict[str, Any], Checkpoint):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self._borrowed, self._beyond_data = [], checkpoint._beyond_data
+        self._borrowed, self._beyond_data = None, checkpoint._beyond_data
         self._notes, self._first_class = checkpoint._notes, checkpoint._record_class
         self._field_names = {*checkpoint._fields, *_core.CHECKPOINT_STATES}
         self._first_names = list(checkpoint._values or ())

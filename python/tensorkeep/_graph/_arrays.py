@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,22 @@ def read_arrays(nodes: list[_core.Node]) -> dict[int, np.ndarray[Any, Any]]:
     for node in nodes:
         info = node.tensor
         assert info is not None
-        # The core has checked that these strides are dense.
-        outermost_first = sorted(range(len(info.shape)), key=info.strides.__getitem__, reverse=True)
-        array = np.empty([info.shape[axis] for axis in outermost_first], info.dtype)
-        if outermost_first != sorted(outermost_first):
-            array = array.transpose(np.argsort(outermost_first))
-        arrays[node.id] = array
-        reads.append(_core.DenseRead(node, info.strides, array.__array_interface__["data"][0]))
+        shape, strides = info.shape, info.strides
+        arrays[node.id] = array = _empty(shape, strides, info.dtype)
+        reads.append(_core.DenseRead(node, strides, array.__array_interface__["data"][0]))
     _core.read_into(reads)
     return arrays
+
+
+def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> np.ndarray[Any, Any]:
+    """The core has checked that the strides are dense."""
+    if (order := _outermost_first(strides)) is None:
+        return np.empty(shape, dtype)
+    return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+
+
+@functools.lru_cache
+def _outermost_first(strides: tuple[int, ...]) -> list[int] | None:
+    """None if that is the order which the axes have."""
+    axes = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    return None if axes == sorted(axes) else axes

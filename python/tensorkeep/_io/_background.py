@@ -59,6 +59,7 @@ def start(name: str, prepare: Callable[[], Callable[[], Any]]) -> Save:
         settle()
         with reporting_earlier():
             save, work = Save(name), [prepare()]
+            settle()  # For one that a signal handler has started meanwhile.
 
             def run() -> None:
                 try:
@@ -113,8 +114,9 @@ def _raise_unseen(saves: list[Save]) -> None:
 
 
 def _place_of(name: str) -> str:
-    name = name.removeprefix("file://")
-    place = name.rstrip("/") if _core.is_url(os.fsencode(name)) else os.path.realpath(name)
+    scheme, is_url, path = name.rpartition("::")[2].partition("://")
+    is_remote = is_url and scheme not in ("file", "local")
+    place = path.strip("/") if is_remote else os.path.realpath(path if is_url else name)
     return os.path.splitext(place)[0]
 
 

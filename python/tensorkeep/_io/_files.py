@@ -20,6 +20,9 @@ from tensorkeep._io._urls import StorageOptions, resolve_url
 Path: TypeAlias = "str | bytes | os.PathLike[Any]"
 File: TypeAlias = "Path | IO[bytes] | io.IOBase"
 
+# The paths whose background saves are being copied, and have not been overtaken.
+_copying: set[str] = set()
+
 
 def is_path(file: object) -> TypeGuard[Path]:
     return isinstance(file, str | bytes | os.PathLike)
@@ -60,8 +63,9 @@ def write(
 ) -> None:
     _torch_settings.refuse_skip_data()
     output = output or _core.Output()
+    _background.settle()
     if is_path(file):
-        _background.settle(os.fsdecode(file))
+        _note_new_save(file)
     with _background.reporting_earlier(), naming_file(name_of(file)):
         if is_path(file) or isinstance(file, _core.Address):
             with address_of(file, options, resolve_now) as address:
@@ -82,13 +86,30 @@ def write_in_background(
     if not is_path(file):
         raise TypeError("a background save needs a path or a URL, since a file may be closed")
     # The working folder may change meanwhile.
-    path = os.fsdecode(file) if is_url(file) else os.path.join(os.getcwd(), os.fsdecode(file))
+    path = _absolute(file)
 
     def prepare() -> Callable[[], None]:
-        address = resolve_now(path, options)
-        return functools.partial(_core.write, _core.snapshot(describe()), address, metadata, output)
+        _copying.add(path)
+        try:
+            address, copy = resolve_now(path, options), _core.snapshot(describe())
+        finally:
+            is_newest = path in _copying
+            _copying.discard(path)
+        write = functools.partial(_core.write, copy, address, metadata, output)
+        return write if is_newest else lambda: None
 
     return _background.start(path, prepare)
+
+
+def _absolute(file: Path) -> str:
+    name = os.fsdecode(file)
+    return name if is_url(name) or os.path.isabs(name) else os.path.join(os.getcwd(), name)
+
+
+def _note_new_save(file: Path) -> None:
+    """A signal handler's save must not be replaced by the older one that it has interrupted."""
+    if _copying:
+        _copying.discard(_absolute(file))
 
 
 def reading(verify: bool, salvage: bool = False) -> _core.ReadOptions:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import pickle
+import weakref
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensorkeep._torch._devices import is_plain
 from tensorkeep._trust._recipe import SCALARS
@@ -85,6 +88,35 @@ def clone_all(value: Any) -> Any:
     return copy.deepcopy(value, memo)
 
 
+class BorrowedTensors:
+    """All that a Checkpoint has borrowed."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._each = list(map(BorrowedTensor, tensors))
+        self._is_stepped = False
+        # A fused optimizer leaves the versions alone, and may move only rows that are not sampled.
+        note = weakref.WeakMethod(self._note_step)
+
+        def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            if alive := note():
+                alive(optimizer)
+
+        weakref.finalize(self, register_optimizer_step_post_hook(after_step).remove)
+
+    def have_changed(self) -> bool:
+        return self._is_stepped or any(one.has_changed() for one in self._each)
+
+    def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._is_stepped:
+            return
+        fused = (
+            p for group in optimizer.param_groups if group.get("fused") for p in group["params"]
+        )
+        if moved := {p.data_ptr() for p in fused if is_plain(p) and p.grad is not None}:
+            borrowed = (one.tensor for one in self._each if is_plain(one.tensor))
+            self._is_stepped = any(tensor.data_ptr() in moved for tensor in borrowed)
+
+
 class BorrowedTensor:
     """One tensor as it was when a Checkpoint borrowed it."""
 
@@ -100,7 +132,7 @@ class BorrowedTensor:
         return not (sample is None or self._sample is None or torch.equal(sample, self._sample))
 
     def _current_version(self) -> int:
-        return 0 if self.tensor.is_inference() else self.tensor._version
+        return 0 if is_lazy(self.tensor) or self.tensor.is_inference() else self.tensor._version
 
     def _current_sample(self) -> Tensor | None:
         """A few of its bytes. Writes through `.data`, and some kernels, leave the version alone."""

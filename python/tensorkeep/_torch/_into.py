@@ -121,6 +121,7 @@ class Fill:
             with _saying_that_it_is_partly_written():
                 self._read_into_place()
                 result = self._module.load_state_dict(self._state_dict(), strict=False)
+            self._copy_what_hooks_kept()
             missing, unexpected = result or ([], [])
             missing = self._without_skipped(missing)
             if self._strict and (missing or unexpected):
@@ -140,6 +141,14 @@ class Fill:
         keys = LoadedKeys(missing, [*unexpected, *ignored])
         keys.skipped_keys = self._plan.match.skipped
         return keys
+
+    def _copy_what_hooks_kept(self) -> None:
+        """A saved tensor may be mapped from a file that is about to be written again."""
+        saved = {_address_of(value) for value in self._fetched.values()} - {0}
+        for part in self._module.modules() if saved else ():
+            for value in (vars(part) | part._parameters | part._buffers).values():
+                if _devices.is_plain(value) and _address_of(value) in saved:
+                    value.data = value.data.clone()
 
     def _without_skipped(self, names: Iterable[str]) -> list[str]:
         skipped = set(self._plan.match.skipped)
@@ -177,6 +186,10 @@ def _saying_that_it_is_partly_written() -> Iterator[None]:
     except OSError as error:
         error.strerror = f"{error.strerror}. {_PARTLY_WRITTEN}"
         raise
+
+
+def _address_of(value: object) -> int:
+    return value.untyped_storage().data_ptr() if _devices.is_plain(value) else 0
 
 
 def _require_real(targets: dict[str, Any]) -> None:

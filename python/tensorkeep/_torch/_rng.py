@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -41,6 +43,16 @@ def capture() -> dict[str, Any]:
             key = torch.tensor(legacy["state"]["key"].tolist(), device="cpu")
             state["numpy"] = (key, legacy["state"]["pos"], legacy["has_gauss"], legacy["gauss"])
     return state
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """What the block draws from torch's generator on the CPU, as a loader does, does not count."""
+    before = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(before)
 
 
 def check(state: Any) -> None:

@@ -107,14 +107,19 @@ def optimizer_in(holder: Any) -> Any:
 
 def kind_of(holder: Any) -> str | None:
     """Which of torch's optimizers or schedulers it is. Other classes may be renamed."""
-    cls = type(optimizer_in(holder) or getattr(holder, "scheduler", holder))
-    is_torchs = f"{cls.__module__}.".startswith("torch.optim.")
-    return cls.__name__ if is_torchs and not issubclass(cls, torch.nn.Module) else None
+    inner = optimizer_in(holder) or getattr(holder, "scheduler", holder)
+    cls = type(inner)
+    if not f"{cls.__module__}.".startswith("torch.optim.") or issubclass(cls, torch.nn.Module):
+        return None
+    parts = [kind_of(part) or "?" for part in getattr(inner, "_schedulers", ())]
+    return cls.__name__ + (f"[{', '.join(parts)}]" if parts else "")
 
 
 def _copy(saved: Any, target: Tensor) -> None:
-    if not isinstance(saved, Tensor) or saved.shape != target.shape:
-        raise ValueError(f"what was saved is not a tensor of the shape {list(target.shape)}")
+    if not isinstance(saved, Tensor) or (saved.shape, saved.dtype) != (target.shape, target.dtype):
+        raise ValueError(f"what was saved is not a {target.dtype} tensor of {list(target.shape)}")
+    if target.is_meta:
+        raise ValueError("it is on the meta device")
     target.detach().copy_(saved)
 
 

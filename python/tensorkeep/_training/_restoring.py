@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tensorkeep import _core
 from tensorkeep._errors import MismatchError, is_out_of_memory
 from tensorkeep._graph._weights import LoadedWeights
+from tensorkeep._torch import _rng
 from tensorkeep._torch._borrow import clone_all
 from tensorkeep._torch._into import Fill, SavedWeights
 from tensorkeep._torch._targets import shape_of
@@ -54,6 +55,14 @@ class Restore:
                     self._optimizers.append((holder, saved))
                 else:
                     self._others.append((path, holder, saved))
+        placed = {id(tensor) for fill in self._fills for tensor, _ in fill.pairs()}
+        for optimizer, _ in self._optimizers:
+            weights_in = (p for group in optimizer.param_groups for p in group["params"])
+            if any(p.is_meta and id(p) not in placed for p in weights_in):
+                raise MismatchError(
+                    "an optimizer's parameters are on the meta device, so its state would be lost",
+                    remedy="Restore its module first, or in the same call",
+                )
         # Asking a loader for its state may draw from a generator.
         self._others.sort(key=lambda other: _holders.is_generator(other[1]))
 
@@ -64,19 +73,23 @@ class Restore:
     def apply(self) -> None:
         # Only these objects can tell whether a state fits them, so they go first, and can go back.
         with contextlib.ExitStack() as undo:
-            for path, holder, saved in self._others:
-                adapter = _holders.adapt(holder)
-                undo.callback(adapter.load_state_dict, clone_all(adapter.state_dict()))
-                with _naming(path), _refusal_as_mismatch():
-                    adapter.load_state_dict(self._copy(saved))
-                # This starts its iterator, which draws a seed, before the generators are restored.
-                if isinstance(holder, torch.utils.data.DataLoader):
-                    adapter.state_dict()
+            with _rng.undisturbed():
+                for path, holder, saved in self._others:
+                    with _naming(path), _refusal_as_mismatch():
+                        self._load_other(holder, saved, undo)
             for fill in self._fills:
                 fill.apply()
             undo.pop_all()
         for optimizer, saved in self._optimizers:
             optimizer.load_state_dict(self._copy(saved))
+
+    def _load_other(self, holder: Any, saved: Any, undo: contextlib.ExitStack) -> None:
+        adapter = _holders.adapt(holder)
+        undo.callback(_put_back, adapter, clone_all(adapter.state_dict()))
+        adapter.load_state_dict(self._copy(saved))
+        # This starts its iterator, which draws a seed, before the generators are restored.
+        if isinstance(holder, torch.utils.data.DataLoader):
+            adapter.state_dict()
 
     def _add_module(self, module: nn.Module, saved: SavedWeights, frozen: object) -> None:
         fill = Fill(module, saved, strict=not frozen)
@@ -123,7 +136,7 @@ def adopt_dtypes(module: nn.Module, saved: Mapping[str, Any], unsaved: Mapping[s
 
 
 def _pair_up(targets: Any, saved: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
-    """Each holder with its saved state. Of a dict, some entries may be left out."""
+    """Each holder with its saved state. Fields and names in `state` may be left out."""
     if (entries := _holders.members(targets, path)) is None:
         yield path, targets, saved
         return
@@ -131,11 +144,18 @@ def _pair_up(targets: Any, saved: Any, path: Path = ()) -> Iterator[tuple[Path, 
         if len(saved) != len(entries):
             raise MismatchError(f"{label(path)} has {len(entries)} items, but had {len(saved)}")
         saved = dict(enumerate(saved))
+    if len(path) > 1 and isinstance(saved, Mapping) and (others := saved.keys() - entries.keys()):
+        raise MismatchError(f"there is no {label((*path, others.pop()))} to restore")
     for key, target in entries.items():
         if not isinstance(saved, Mapping) or key not in saved:
             what = f"{label((key,))} state" if not path and key != STATE else label((*path, key))
             raise MismatchError(f"the checkpoint has no {what}")
         yield from _pair_up(target, saved[key], (*path, key))
+
+
+def _put_back(adapter: Any, state: Any) -> None:
+    with contextlib.suppress(*_REFUSALS):  # The error that led here is the one to report.
+        adapter.load_state_dict(state)
 
 
 def _drop(nodes: Mapping[Any, _core.Node], wanted: Collection[str], among: Collection[str]) -> None:
@@ -180,6 +200,9 @@ def _check_optimizer(optimizer: Any, saved: Mapping[str, Any]) -> None:
     for old, new in zip(*groups, strict=True):
         if lacking := [name for name in settings if name not in old]:
             raise MismatchError(f"the saved optimizer is of another kind: it has no {lacking[0]}")
+        names = old.get("param_names", []), new.get("param_names", [])
+        if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
+            raise MismatchError("its parameters are in another order than the saved ones")
         for number, parameter in zip(old["params"], new["params"], strict=True):
             state, own = saved["state"].get(number, {}), shape_of(parameter)
             others = {shape_of(state.get(name)) for name in _ELEMENTWISE} - {None, own}

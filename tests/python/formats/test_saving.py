@@ -164,20 +164,20 @@ class TestFailures:
 
     @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
     def test_stopped_halfway(self, good_file, stop):
-        # The tensor is read through a callback, which waits to be told that the signal was sent.
+        # Halfway through the tensor, its download waits to be told that the signal was sent.
         script = """
-            import signal, sys, torch, tensorkeep as tk
-            from tensorkeep._torch import _devices
+            import signal, sys, mock_device, torch, tensorkeep as tk
+            from tensorkeep._torch._staging import Downloader
             # A shell's background jobs inherit an ignored SIGINT.
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            def read(offset, out):
-                if offset >= 32 << 20 and not told:
+            def fetch(self, pieces, size):
+                if pieces[0].offset == 32 << 20:
                     print("halfway", flush=True)
-                    told.append(sys.stdin.read())
-            told = []
-            _devices.is_host = lambda device: False
-            _devices.describe_storage = lambda storage: ("cpu", read)
-            tk.save(torch.empty(16 << 20), sys.argv[1])
+                    sys.stdin.read()
+                return torch.zeros(size, dtype=torch.uint8)
+            Downloader.fetch = fetch
+            mock_device.install()
+            tk.save(torch.empty(16 << 20, device="mock"), sys.argv[1])
         """
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = python_command(script, good_file)

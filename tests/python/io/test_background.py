@@ -179,3 +179,20 @@ def test_a_callback_may_read_the_file(path):
         lambda _: found.put(len(tk.load(path)))
     )
     assert found.get(timeout=30) == 8 * MIB
+
+
+def test_a_later_save_to_another_name_lands_later(tmp_path):
+    tk.save(torch.ones(16 * MIB), tmp_path / "step.pt", background=True)
+    tk.save("step.pt", tmp_path / "latest.pt")
+    assert (tmp_path / "step.pt").exists()
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_save_that_interrupts_another_stays(background, path):
+    class Interrupted:
+        def __reduce__(self):  # As a signal handler would.
+            tk.save("newer", path, background=background)
+            return str, ("older",)
+
+    tk.save(Interrupted(), path, background=True)
+    assert tk.load(path) == "newer"

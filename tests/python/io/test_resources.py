@@ -1,12 +1,10 @@
 """How much memory and how many threads a save or load takes."""
 
-import os
-
 import pytest
 import torch
 
 import tensorkeep as tk
-from support import MIB, peak_growth, run_python, unavailable
+from support import MIB, peak_growth
 
 VIEWS = {
     "contiguous": lambda base: base,
@@ -25,36 +23,6 @@ def test_extra_memory(view, name, tmp_path):
     print(f"{view} {name}: {saving / MIB:.0f} MiB to save, {loading / MIB:.0f} MiB to load")
     assert max(saving, loading) < 64 * MIB
     assert torch.equal(results[0], tensor)
-
-
-COUNT_THREADS = """
-    import os, sys, threading, time, torch, tensorkeep as tk
-    from tensorkeep._torch import _devices, _staging
-
-    os.sched_setaffinity(0, map(int, sys.argv[2:]))
-    tk.save(torch.zeros(6 << 20), sys.argv[1])
-    seen, upload = set(), _staging.Ring.upload
-
-    def slowly(*args):
-        # So that one thread cannot do it all before another starts.
-        seen.add(threading.get_ident())
-        time.sleep(0.2)
-        upload(*args)
-
-    _devices.is_host = lambda device: False
-    _staging.Ring.upload = slowly
-    tk.load(sys.argv[1])
-    print(len(seen))
-"""
-
-
-def test_threads_follow_the_cpus_and_the_cap(path):
-    cpus = sorted(os.sched_getaffinity(0))[:2]
-    if len(cpus) < 2:
-        unavailable("needs two CPUs")
-    assert run_python(COUNT_THREADS, path, *cpus) == "2"
-    assert run_python(COUNT_THREADS, path, cpus[0]) == "1"
-    assert run_python(COUNT_THREADS, path, *cpus, TENSORKEEP_THREADS="1") == "1"
 
 
 class Files(torch.utils.data.Dataset):

@@ -42,8 +42,9 @@ def weights(seed=0, count=5):
     return large | {"bias": torch.rand(7, generator=generator)}
 
 
-def unfinished_uploads(s3):
-    return s3.fs.list_multipart_uploads("bucket")
+def unfinished_uploads(s3, url):
+    uploads = s3.fs.list_multipart_uploads("bucket")
+    return [upload for upload in uploads if upload["Key"].partition("/")[0] in url]
 
 
 @SUFFIXES
@@ -55,7 +56,7 @@ def test_an_object_has_the_bytes_of_a_file(s3, url, suffix, count):
         value, format="torch" if suffix == ".pt" else "safetensors"
     )
     zoo.assert_same(value, tk.load(url + suffix, storage_options=s3.options, mmap=True))
-    assert not unfinished_uploads(s3)
+    assert not unfinished_uploads(s3, url)
 
 
 def test_every_reader_takes_a_url(s3, url):
@@ -176,7 +177,7 @@ def test_a_failed_upload_is_aborted_and_leaves_the_old_object(s3, url, proxy, mo
     proxy.cut = cutting("up", range(60, 10**9))
     with pytest.raises(OSError):
         tk.save(weights(), url, storage_options=proxy.options)
-    assert tk.load(url, storage_options=s3.options) == "old" and not unfinished_uploads(s3)
+    assert tk.load(url, storage_options=s3.options) == "old" and not unfinished_uploads(s3, url)
 
 
 @pytest.mark.parametrize("scheme", ["s3", "memory"])
@@ -193,7 +194,7 @@ def test_an_interrupted_upload_leaves_the_old_object(s3, url, scheme, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(_transfers.Upload, "write", interrupt)
         tk.save(weights(), url, storage_options=options)
-    assert tk.load(url, storage_options=options) == "old" and not unfinished_uploads(s3)
+    assert tk.load(url, storage_options=options) == "old" and not unfinished_uploads(s3, url)
     fs = s3.fs if scheme == "s3" else fsspec.filesystem(scheme)
     assert len(fs.ls(url.rpartition("/")[0])) == 1
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from torch import nn, optim
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import tensorkeep as tk
 import zoo
@@ -95,9 +96,14 @@ def test_what_cannot_be_restored_fails_at_once(arguments):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"optimizers": {1: trained(optim.SGD)[1]}}, "Adam was saved, but this is SGD"),
-        ({"optimizers": {1: trained(optim.AdamW)[1]}}, "AdamW"),
-        ({"optimizers": {1: trained(width=3)[1]}}, "parameter 0"),
+        (
+            {"optimizers": dict.fromkeys([0, 1], trained(optim.SGD)[1])},
+            "Adam was saved, but this is SGD",
+        ),
+        ({"optimizers": dict.fromkeys([0, 1], trained(optim.AdamW)[1])}, "AdamW"),
+        ({"optimizers": dict.fromkeys([0, 1], trained(width=3)[1])}, "parameter 0"),
+        ({"optimizers": {}}, "to restore"),
+        ({"alpha": torch.zeros((), dtype=torch.half)}, "float16"),
         ({"optimizers": [trained()[1]] * 3}, r"no state\['optimizers'\]\[2\]"),
         ({"critics": [nn.Linear(2, 2)]}, "1 items"),
         ({"critics": [nn.Linear(2, 2), nn.Linear(3, 2)]}, "misshapen"),
@@ -243,3 +249,51 @@ def test_other_values_inside_extra_are_those_of_its_moment():
     extra.inner["array"] += 1
     extra.inner["count"] += 1
     zoo.assert_same({"array": np.zeros(2), "count": 1}, loaded(saved(checkpoint)).extra.inner)
+
+
+def test_a_fused_step_of_a_few_rows_is_noticed():
+    model = nn.Embedding(50_000, 8)
+    optimizer = optim.Adam(model.parameters(), fused=True)
+    model(torch.tensor([17])).sum().backward()
+    checkpoint = tk.Checkpoint(model)
+    optimizer.step()
+    with pytest.raises(tk.UnsavableError, match="changed"):
+        saved(checkpoint)
+
+
+def test_the_optimizer_of_a_meta_module_is_not_restored_without_it():
+    checkpoint = tk.Checkpoint(optimizer=trained()[1])
+    with pytest.raises(tk.MismatchError, match="meta"):
+        checkpoint.restore(optimizer=optim.Adam(nn.Linear(2, 2, device="meta").parameters()))
+
+
+def test_build_with_settings_that_go_whole_or_are_passed_on():
+    class Configured(nn.Module):
+        def __init__(self, args=None):
+            super().__init__()
+            self.args = args
+
+    assert tk.Checkpoint(Configured(), Holder(3)).build(Configured).args == Holder(3)
+    sizes = {"input_size": 2, "hidden_size": 3}
+    assert tk.Checkpoint(nn.LSTM(**sizes), sizes | {"lr": 1}).build(nn.LSTM).hidden_size == 3
+
+
+def test_a_loader_is_restored_without_a_draw_from_the_global_generator():
+    checkpoint = tk.Checkpoint(state={"loader": StatefulDataLoader(range(9))})
+    before = torch.get_rng_state()
+    checkpoint.restore(state={"loader": StatefulDataLoader(range(9))})
+    with pytest.raises(tk.MismatchError, match="loader"):
+        checkpoint.restore(state={"loader": StatefulDataLoader(range(9), num_workers=1)})
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_tensor_that_a_hook_keeps_does_not_depend_on_the_file(path):
+    def adopt(module, state, prefix, *_):
+        module.weight.data = state[f"{prefix}weight"]
+
+    source, target = nn.Linear(99, 99), nn.Linear(99, 99)
+    target.register_load_state_dict_pre_hook(adopt)
+    tk.save(source.state_dict(), path)
+    tk.load_into(target, path)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert torch.equal(target.weight, source.weight)

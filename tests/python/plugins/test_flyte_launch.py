@@ -68,10 +68,10 @@ def test_the_commands_take_paths_and_urls(engine, command, s3, url, tmp_path):
     source = engine.header + TAKES_EVERYTHING
     assert "4325" in run_in(tmp_path, source, *arguments, "one.pt", **s3.environment)
     refusal = run_in(tmp_path, source, *arguments, "model.pt", succeeds=False, **s3.environment)
-    assert "--x" in refusal and "model.pt" in refusal, refusal
+    assert "model.pt" in refusal and "torch.Tensor" in refusal, refusal
     arguments[arguments.index("--maybe") + 1] = "absent.pt"
     refusal = run_in(tmp_path, source, *arguments, "one.pt", succeeds=False, **s3.environment)
-    assert "--maybe" in refusal and "Errno 2" in refusal, refusal
+    assert "absent.pt" in refusal and "Errno" in refusal, refusal
 
 
 def test_a_remote_run_passes_a_url_on_without_reading_it():

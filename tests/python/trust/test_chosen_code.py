@@ -284,7 +284,7 @@ def test_a_malformed_random_state_changes_nothing():
     target = nn.Linear(2, 2)
     before = target.weight.clone()
     with pytest.raises(tk.CorruptError, match="rng=False"):
-        loaded(saved(record)).restore(target)
+        loaded(saved(record)).restore(target, rng=True)
     assert torch.equal(target.weight, before)
 
 
