@@ -149,7 +149,7 @@ void find_parts(const Directory& folder, const Directory& heads, const ReadOptio
 
 void check_if_checkpoint(const std::string& name, const ArchiveMember& member) {
   if (!starts_as_checkpoint(head_of(*storage_source(member.content())))) return;
-  File file = read_whole_file(member.open(), {});
+  const File file = read_whole_file(member.open(), {});
   std::vector<Transfer> checks;
   for (const StorageUse& use : storages_of(file.root())) checks.push_back({use.storage});
   run_transfers(checks, [&](std::size_t) { return in_quotes(name); });

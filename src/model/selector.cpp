@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/depth_guard.hpp"
 #include "tensorkeep/checkpoint.hpp"
@@ -119,10 +120,10 @@ std::size_t length_of_wrappers(std::string_view name) {
 
 std::string Selector::renamed(const std::string& name) {
   // In the map's order, a longer start of one name comes after a shorter.
-  for (auto rule = selection_.rename.rbegin(); rule != selection_.rename.rend(); ++rule) {
-    if (!name.starts_with(rule->first)) continue;
+  for (const auto& [start, replacement] : std::views::reverse(selection_.rename)) {
+    if (!name.starts_with(start)) continue;
     has_renamed_ = true;
-    return rule->second + name.substr(rule->first.size());
+    return replacement + name.substr(start.size());
   }
   return name;
 }

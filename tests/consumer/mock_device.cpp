@@ -27,7 +27,7 @@ Counters counters;  // NOLINT(misc-use-internal-linkage): the tests read it thro
 namespace {
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
-const std::thread::id kMainThread = std::this_thread::get_id();
+const std::thread::id main_thread = std::this_thread::get_id();
 
 /// Between the device's addresses and the host's. The former are not mapped.
 void* translate(const void* address) {
@@ -68,7 +68,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 };
 
-const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
                  std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
@@ -105,7 +105,7 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_bl
   counters.downloads += to.is_cpu() ? 1 : 0;
   counters.downloaded_bytes += to.is_cpu() ? static_cast<std::int64_t>(from.nbytes()) : 0;
   counters.uploads += from.is_cpu() ? 1 : 0;
-  counters.from_other_threads += std::this_thread::get_id() == kMainThread ? 0 : 1;
+  counters.from_other_threads += std::this_thread::get_id() == main_thread ? 0 : 1;
   if (to.numel() > 0) on_host(to).copy_(on_host(from));
   return to;
 }

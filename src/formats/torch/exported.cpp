@@ -185,8 +185,9 @@ class ExportReader {
     if (root) return root;
     if (record.size == 0) return root = file_.graph.add(Dict{});
     const StoragePtr content = zip_.open(record);
-    File inner = with_context([&] { return "record " + in_quotes(record.name); },
-                              [&] { return read_saved_zip(storage_source(content), options_); });
+    const File inner =
+        with_context([&] { return "record " + in_quotes(record.name); },
+                     [&] { return read_saved_zip(storage_source(content), options_); });
     file_.has_checksums &= inner.has_checksums;
     file_.unused.push_back({record.name, content});
     return root = Copier(file_.graph).copy(inner.root());
