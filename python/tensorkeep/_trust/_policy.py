@@ -6,10 +6,8 @@ a value for each name, and the build can use nothing else.
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import functools
-import inspect
 import sys
 from collections.abc import Iterable, Mapping
 from types import FunctionType
@@ -37,6 +35,7 @@ from tensorkeep._trust._allowed import (
     METHODS,
     RUN_CODE,
 )
+from tensorkeep._trust._kinds import RECIPE_MAKERS, kind_of, method_names, objection_to
 from tensorkeep._trust._opaque import opaque_name
 from tensorkeep._trust._recipe import Recipe
 from tensorkeep._trust._resolver import Refusal, Resolver
@@ -105,8 +104,8 @@ class Policy:
         """The class that a Checkpoint names for its hyperparameters, if it may be used, or None."""
         self._names.import_if_allowed(name, name.rpartition(".")[0])
         cls = self._names.find(name)
-        is_record = is_class(cls) and _kind(cls, name) in ("dataclass", "namedtuple")
-        return cls if is_record and not self._weights_only and not _objection(cls) else None
+        is_record = is_class(cls) and kind_of(cls, name) in ("dataclass", "namedtuple")
+        return cls if is_record and not self._weights_only and not objection_to(cls) else None
 
     def beyond_data(self, node: Node) -> set[str]:
         """The names in the value that are neither data nor trusted."""
@@ -229,17 +228,17 @@ class Policy:
             raise Refusal(name, f"is a function, or other code. {_RUNS_CODE}")
         if inherits(cls, *RUN_CODE):
             raise Refusal(name, f"keeps its behaviour in the file. {_RUNS_CODE}")
-        if _kind(cls, name) is None:
+        if kind_of(cls, name) is None:
             raise Refusal(
                 name, f"is not a module, tensor, dataclass, NamedTuple or enum. {_TRUST_IT}"
             )
-        if name not in HOOKS and not _libraries.kind_of(cls) and (objection := _objection(cls)):
+        if name not in HOOKS and not _libraries.kind_of(cls) and (objection := objection_to(cls)):
             raise Refusal(name, f"{objection}. {_TRUST_IT}")
         return cls
 
     def _instance_recipe(self, node: Node, cls: type[Any]) -> Recipe:
         name = self._names.current_name(str(node.name))
-        kind = _kind(cls, name)
+        kind = kind_of(cls, name)
         constructed = node.kind == "call" or (node.items and kind != "namedtuple")
         if kind == "tensor" or node.state_setter or (constructed and kind != "enum"):
             raise Refusal(name, f"is rebuilt by calling its constructor. {_TRUST_IT}")
@@ -248,7 +247,7 @@ class Policy:
             cause = f"holds text that calls the resolver {resolver!r} when it is read"
             raise Refusal(name, f"{cause}. Pass the class in trusted= if you trust that text")
         self._classes[node.id] = cls
-        return _RECIPE_MAKERS[str(kind)](cls)
+        return RECIPE_MAKERS[str(kind)](cls)
 
     def _tensor_recipe(self, node: Node) -> Recipe:
         name = node.name or "torch.Tensor"
@@ -276,7 +275,7 @@ class Policy:
         """Refuse an instance that would be hashed by its own code, or that hides its methods."""
         self._check_hash(node, cls, name)
         if cls not in self._methods:
-            self._methods[cls] = _method_names(cls)
+            self._methods[cls] = method_names(cls)
         states = [node.state, *node.state.items] if node.state else []
         for key, value in (pair for state in states for pair in state.pairs):
             if key.scalar in self._methods[cls] and not _may_stand_for(key.scalar, value):
@@ -336,58 +335,6 @@ class Policy:
         for node in instances:
             if node.id in self._refused:
                 plan.recipes[node.id] = _instances.opaque_recipe(node)
-
-
-_RECIPE_MAKERS = {
-    "module": _instances.module_recipe,
-    "enum": _instances.enum_recipe,
-    "namedtuple": _instances.named_tuple_recipe,
-    "dataclass": _instances.plain_recipe,
-    "helper": _instances.plain_recipe,
-    "hook": _instances.hook_recipe,
-    "optimizer": _libraries.optimizer_recipe,
-    "settings": _instances.plain_recipe,
-    "config": _libraries.config_recipe,
-}
-
-
-def _kind(cls: type[Any], name: str) -> str | None:
-    kinds = {
-        "hook": name in HOOKS,
-        "helper": name in HELPERS,
-        "module": inherits(cls, "torch.nn.Module"),
-        "tensor": inherits(cls, "torch.Tensor"),
-        "enum": enum.Enum in cls.__mro__,
-        "namedtuple": tuple in cls.__mro__ and bool(owners(cls, "_fields")),
-        # A callable one would be a function with the file's arguments.
-        "dataclass": bool(owners(cls, "__dataclass_fields__")) and not owners(cls, "__call__"),
-    }
-    return _libraries.kind_of(cls) or next((kind for kind, fits in kinds.items() if fits), None)
-
-
-def _objection(cls: type[Any]) -> str | None:
-    """Why an instance cannot be made, and later dropped, without running code of its class."""
-    if owners(cls, "__del__"):
-        return "has a __del__"
-    # torch asks each new tensor for its __torch_dispatch__.
-    if inherits(cls, "torch.Tensor") and owners(cls, "__getattribute__")[0] is not object:
-        return "is a tensor with a __getattribute__ of its own"
-    for owner in owners(cls, "__setstate__"):
-        is_torch = owner.__module__.startswith("torch.nn.modules.") or owner.__module__ == "torch"
-        if (
-            not is_torch
-            and vars(owner)["__setstate__"] is not vars(dataclasses)["_dataclass_setstate"]
-        ):
-            return "has a __setstate__ of its own"
-    return None
-
-
-def _method_names(cls: type[Any]) -> set[str]:
-    # A dataclass field may have a function as its default.
-    fields = class_attribute(cls, "__dataclass_fields__")
-    attributes = {name: value for base in cls.__mro__[::-1] for name, value in vars(base).items()}
-    methods = {name for name, value in attributes.items() if inspect.isroutine(value)}
-    return methods if fields is MISSING else methods - fields.keys()
 
 
 def _may_stand_for(method: str, value: Node) -> bool:
