@@ -45,8 +45,8 @@ def should_map(asked: bool | None) -> bool:
 
 
 def refuse_skip_data() -> None:
-    serialization = _serialization()
-    if serialization and serialization._serialization_tls.skip_data:
+    state = getattr(_serialization(), "_serialization_tls", None)  # Since torch 2.5.
+    if state and state.skip_data:
         raise ValueError(
             "torch.serialization.skip_data is not supported, since its tensors look whole and are "
             'not. To leave data out, save meta tensors, or load with map_location="meta"'
