@@ -5,14 +5,15 @@ import subprocess
 import sys
 
 import tensorkeep as tk
-from servers import free_ports
 from support import ROOT, child_environment
 
-# gloo aborts now and then if Python exits just after a collective, with or without tensorkeep.
-LINGERING = f"""
-import runpy, time
+# The ranks meet in a file, since torchrun would listen on every interface.
+RANK = f"""
+import os, runpy, time, torch.distributed as dist
+rank, meeting = int(os.environ["RANK"]), os.environ["MEETING"]
+dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
 runpy.run_path({str(ROOT / "examples" / "accelerated.py")!r})
-time.sleep(1)
+time.sleep(1)  # gloo aborts now and then if Python exits just after a collective.
 """
 
 
@@ -52,13 +53,17 @@ def test_a_gan_that_resumes_at_the_end_of_an_epoch(path, tmp_path):
 
 def test_two_processes_under_accelerate(path, tmp_path):
     def run(file, steps):
-        place = ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
-        launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", *place]
-        launch += ["--no-python", sys.executable, "-c", LINGERING]
-        return last_line(
-            start(*launch, file, steps, ACCELERATE_USE_CPU="1", GLOO_SOCKET_IFNAME="lo")
+        shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        shared |= {"MEETING": f"file://{file}.{steps}", "GLOO_SOCKET_IFNAME": "lo"}
+        first, second = (
+            start("-c", RANK, file, steps, RANK=r, LOCAL_RANK=r, ACCELERATE_USE_CPU="1", **shared)
+            for r in "01"
         )
+        digest = last_line(first)
+        second.communicate(timeout=60)
+        assert second.returncode == 0
+        return digest
 
     run(path, 13)
-    assert tk.load(path).step == 10
+    assert tk.load(path).step == 10 and len(tk.load(path).extra) == 2
     assert run(path, 22) == run(tmp_path / "whole.pt", 22)
