@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -127,7 +128,10 @@ def _empty(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _host_bytes(size: int, is_pinned: bool) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+    if is_pinned or size < 1 << 20:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+    # malloc would leave a hole in its heap for each.
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
 def _finish_queued_work(device: torch.device) -> None:
