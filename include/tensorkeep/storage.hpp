@@ -65,8 +65,8 @@ class Storage {
 
 using StoragePtr = std::shared_ptr<const Storage>;
 
-/// A storage over the caller's memory, which must outlive it.
-StoragePtr borrow(std::span<const std::byte> bytes);
+/// A storage over the caller's memory, which must outlive it. It keeps `owner` alive, if given.
+StoragePtr borrow(std::span<const std::byte> bytes, std::shared_ptr<const void> owner = nullptr);
 
 /// A storage that owns `bytes`.
 StoragePtr own(std::string bytes);

@@ -1,7 +1,5 @@
 #include "devices.hpp"
 
-#include <algorithm>
-
 #include "bindings.hpp"
 #include "io/mover.hpp"
 
@@ -11,23 +9,6 @@ namespace {
 std::byte* address_in(nb::handle number) {
   return static_cast<std::byte*>(PyLong_AsVoidPtr(number.ptr()));
 }
-
-/// A tensor of bytes in the host's memory.
-class StagingBuffer final : public Storage {
- public:
-  explicit StagingBuffer(nb::handle tensor)
-      : bytes_(address_in(tensor.attr("data_ptr")()), nb::len(tensor)), tensor_(share(tensor)) {}
-
-  std::uint64_t size() const override { return bytes_.size(); }
-  const std::byte* data() const override { return bytes_.data(); }
-  void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    std::ranges::copy(bytes_.subspan(offset, out.size()), out.begin());
-  }
-
- private:
-  std::span<const std::byte> bytes_;
-  Shared tensor_;
-};
 
 void upload_to(const nb::list& targets, const std::vector<StoragePtr>& storages,
                const std::function<std::string(std::size_t)>& describe) {
@@ -52,7 +33,8 @@ void upload_to(const nb::list& targets, const std::vector<StoragePtr>& storages,
 std::shared_ptr<Downloads> make_downloads(nb::handle downloader) {
   const auto fetch = [downloader = share(downloader)](const StagedBatch& batch) -> StoragePtr {
     const nb::gil_scoped_acquire gil;
-    return std::make_shared<StagingBuffer>(downloader->attr("fetch")(batch.pieces, batch.size));
+    const nb::object bytes = downloader->attr("fetch")(batch.pieces, batch.size);
+    return borrow({address_in(bytes.attr("data_ptr")()), nb::len(bytes)}, share(bytes));
   };
   const bool takes_threads = nb::cast<bool>(downloader.attr("takes_threads"));
   return std::make_shared<Downloads>(fetch, takes_threads ? Access::Parallel : Access::Sequential);

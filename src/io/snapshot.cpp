@@ -1,6 +1,5 @@
 #include "io/snapshot.hpp"
 
-#include <algorithm>
 #include <atomic>
 
 #include "io/mover.hpp"
@@ -24,22 +23,6 @@ std::shared_ptr<Buffer> lend_memory() {
   return {memory ? memory : new Buffer, keep_as_spare};
 }
 
-class CopiedStorage final : public Storage {
- public:
-  CopiedStorage(std::shared_ptr<Buffer> memory, std::span<const std::byte> bytes)
-      : memory_(std::move(memory)), bytes_(bytes) {}
-
-  std::uint64_t size() const override { return bytes_.size(); }
-  const std::byte* data() const override { return bytes_.data(); }
-  void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    std::ranges::copy(bytes_.subspan(offset, out.size()), out.begin());
-  }
-
- private:
-  std::shared_ptr<Buffer> memory_;
-  std::span<const std::byte> bytes_;
-};
-
 std::uint64_t room_for(const StoragePtr& storage) {
   return storage->size() + -storage->size() % kAlignment;
 }
@@ -59,7 +42,7 @@ std::vector<StoragePtr> snapshot(const std::vector<StoragePtr>& storages) {
   std::vector<StoragePtr> copies;
   for (const StoragePtr& storage : storages) {
     transfers.push_back({storage, room.data()});
-    copies.push_back(std::make_shared<CopiedStorage>(memory, room.first(storage->size())));
+    copies.push_back(borrow(room.first(storage->size()), memory));
     room = room.subspan(room_for(storage));
   }
   run_transfers(transfers, [](std::size_t) { return "a tensor"; });

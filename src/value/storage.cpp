@@ -8,7 +8,8 @@ namespace {
 
 class MemoryStorage final : public Storage {
  public:
-  explicit MemoryStorage(std::span<const std::byte> borrowed) : bytes_(borrowed) {}
+  MemoryStorage(std::span<const std::byte> borrowed, std::shared_ptr<const void> owner)
+      : owner_(std::move(owner)), bytes_(borrowed) {}
   explicit MemoryStorage(std::string owned)
       : owned_(std::move(owned)), bytes_(std::as_bytes(std::span(owned_))) {}
 
@@ -19,14 +20,15 @@ class MemoryStorage final : public Storage {
   }
 
  private:
+  std::shared_ptr<const void> owner_;
   std::string owned_;
   std::span<const std::byte> bytes_;
 };
 
 }  // namespace
 
-StoragePtr borrow(std::span<const std::byte> bytes) {
-  return std::make_shared<MemoryStorage>(bytes);
+StoragePtr borrow(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
+  return std::make_shared<MemoryStorage>(bytes, std::move(owner));
 }
 
 StoragePtr own(std::string bytes) { return std::make_shared<MemoryStorage>(std::move(bytes)); }

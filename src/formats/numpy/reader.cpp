@@ -4,6 +4,7 @@
 #include "base/limits.hpp"
 #include "base/little_endian.hpp"
 #include "formats/numpy/numpy.hpp"
+#include "formats/pickle/literals.hpp"
 #include "formats/torch/files.hpp"
 #include "io/source_storage.hpp"
 #include "tensorkeep/context.hpp"
@@ -56,15 +57,6 @@ Shape parse_shape(std::string_view text) {
   return shape;
 }
 
-std::string from_latin1(std::string_view text) {
-  std::string utf8;
-  for (const unsigned char letter : text) {
-    if (letter >= 0x80) utf8 += static_cast<char>(0xc0 | letter >> 6);
-    utf8 += static_cast<char>(letter >= 0x80 ? 0x80 | (letter & 0x3f) : letter);
-  }
-  return utf8;
-}
-
 Header read_header(const Source& source) {
   constexpr std::uint64_t kLongest = 1 << 20;
   const std::string start = source.read_string(0, std::min<std::uint64_t>(12, source.size()));
@@ -83,7 +75,7 @@ Header read_header(const Source& source) {
   const std::string_view dtype = value_of(text, "'descr':");
   if (dtype.starts_with('\'')) header.dtype = dtype.substr(1, dtype.find('\'', 1) - 1);
   if (dtype.starts_with('['))
-    header.fields = version == 3 ? std::string(dtype) : from_latin1(dtype);
+    header.fields = version == 3 ? std::string(dtype) : latin1_to_utf8(dtype);
   if (header.dtype.empty() && header.fields.empty()) damaged();
   return header;
 }
