@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import io
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from tensorkeep import _core
 from tensorkeep._dcp._writer import CheckpointId, InFolder, finished
 from tensorkeep._errors import CorruptError, MismatchError, naming_file
 from tensorkeep._graph._weights import dense_read, require_data_or_own
-from tensorkeep._io import _files, _urls
+from tensorkeep._io import _background, _files, _urls
 from tensorkeep._loading import materialize
 from tensorkeep._torch import _devices
 from tensorkeep._torch._buffers import dtype_name, dtype_named
@@ -77,6 +78,8 @@ class StorageReader(InFolder, dcp.StorageReader):
         self._make_policy, self._verify = _policy_maker(trusted, imports), verify
 
     def read_metadata(self) -> dcp.Metadata:
+        # DCP's own `load` knows nothing of a background save to this folder.
+        _background.settle(os.fsdecode(self._path or ""))
         with naming_file(self._name()):
             self._checkpoint = _core.ShardedCheckpoint(self._folder(), bool(self._verify))
         items = self._checkpoint.items()

@@ -11,8 +11,10 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as stock_dcp
 
 import tensorkeep as tk
+import tensorkeep.dcp
 import zoo
 from support import MIB, child_environment, peak_growth, python_command, run_python, saved
 
@@ -196,3 +198,12 @@ def test_a_save_that_interrupts_another_stays(background, path):
 
     tk.save(Interrupted(), path, background=True)
     assert tk.load(path) == "newer"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dcps_own_load_waits_through_our_reader(gate):
+    folder, found = "memory://run/step", {"w": torch.zeros(2)}
+    tensorkeep.dcp.async_save({"w": torch.ones(2)}, checkpoint_id=folder)
+    threading.Timer(0.5, gate.set).start()
+    stock_dcp.load(found, storage_reader=tensorkeep.dcp.StorageReader(folder))
+    assert found["w"].all()
