@@ -6,7 +6,7 @@
 
 #include "base/little_endian.hpp"
 #include "io/checksum.hpp"
-#include "store/codec.hpp"
+#include "store/codec/planes.hpp"
 #include "support.hpp"
 
 namespace tensorkeep::fuzz {

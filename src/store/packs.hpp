@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "io/source.hpp"
-#include "store/codec.hpp"
+#include "store/codec/planes.hpp"
 #include "store/folder.hpp"
 #include "tensorkeep/io.hpp"
 

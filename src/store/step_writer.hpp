@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "store/codec.hpp"
+#include "store/codec/planes.hpp"
 #include "store/folder.hpp"
 
 namespace tensorkeep::store {

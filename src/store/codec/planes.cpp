@@ -1,4 +1,4 @@
-#include "store/codec.hpp"
+#include "store/codec/planes.hpp"
 
 #include <algorithm>
 #include <array>
