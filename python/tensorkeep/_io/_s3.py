@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import concurrent.futures
+import hashlib
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -100,7 +102,12 @@ class S3Upload(Upload):
 
     def _commit(self) -> None:
         if not self._is_multipart:
-            return self._finish("put_object", Body=b"".join(self._pending))
+            # Without the digest, SeaweedFS stores an empty object if the body never comes.
+            body = b"".join(self._pending)
+            digest = hashlib.md5(body, usedforsecurity=False).digest()
+            return self._finish(
+                "put_object", Body=body, ContentMD5=base64.b64encode(digest).decode()
+            )
         if self._pending:
             self._send_pending()
         parts = []

@@ -308,3 +308,16 @@ def test_the_latest_save_is_what_loads(cache):
     for step in range(2):
         tk.save(step, url)
         assert tk.load(url) == step
+
+
+def test_a_save_whose_body_never_comes_leaves_the_old_object(s3, url):
+    tk.save("old", url, storage_options=s3.options)
+    with Proxy(s3.port) as proxy:
+        proxy.cut = lambda direction, data: direction == "up" and data.startswith(b"PK")
+        options = {
+            "endpoint_url": proxy.endpoint,
+            "config_kwargs": {"retries": {"max_attempts": 0}},
+        }
+        with pytest.raises(OSError):
+            tk.save("new", url, storage_options=s3.options | options)
+    assert tk.load(url, storage_options=s3.options) == "old"
