@@ -185,9 +185,12 @@ class ReplacingSink final : public Sink {
       temporary_.emplace(name);
     }
     const char* from = temporary_->path().c_str();
-    const int result = creation_ == Creation::IfAbsent ? ::link(from, target_.c_str())
-                                                       : ::rename(from, target_.c_str());
-    return result == 0 || fall_back("cannot replace");
+    if (creation_ == Creation::Replace)
+      return ::rename(from, target_.c_str()) == 0 || fall_back("cannot replace");
+    // Some file systems have no links, and others no such rename.
+    return ::link(from, target_.c_str()) == 0 ||
+           (is_not_allowed() && platform::rename_if_absent(from, target_)) ||
+           fall_back("cannot create");
   }
 
   /// After a failed call: false if there is another way to try, and else it throws.

@@ -136,6 +136,10 @@ bool link_unnamed(const Descriptor& file, const fs::path& path) {
          0;
 }
 
+bool rename_if_absent(const fs::path& from, const fs::path& to) {
+  return ::renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), RENAME_NOREPLACE) == 0;
+}
+
 bool is_descriptor_link(const fs::path& link) {
   struct statfs file_system{};
   return ::statfs(link.parent_path().c_str(), &file_system) == 0 &&
@@ -213,6 +217,7 @@ unsigned available_cpus() {
 Descriptor reopen_direct(const Descriptor&, int) { return {}; }
 Descriptor create_unnamed(const fs::path&) { return {}; }
 bool link_unnamed(const Descriptor&, const fs::path&) { return false; }
+bool rename_if_absent(const fs::path&, const fs::path&) { return false; }
 bool is_descriptor_link(const fs::path&) { return false; }
 bool preallocate(const Descriptor&, std::uint64_t) { return true; }
 void punch_hole(const Descriptor&, std::uint64_t, std::uint64_t) {}

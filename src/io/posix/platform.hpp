@@ -83,6 +83,9 @@ Descriptor create_unnamed(const std::filesystem::path& directory);
 /// Names a file from create_unnamed(). On failure, returns false and sets errno.
 bool link_unnamed(const Descriptor& file, const std::filesystem::path& path);
 
+/// Returns false, with errno set, if there is such a file or the system cannot promise that.
+bool rename_if_absent(const std::filesystem::path& from, const std::filesystem::path& to);
+
 /// Whether `link` stands for an open file rather than for a name, as /proc/self/fd/1 does.
 bool is_descriptor_link(const std::filesystem::path& link);
 
