@@ -35,6 +35,8 @@ class Parser {
     add_convert();
     add_average();
     add_store_commands();
+    add_import();
+    add_copy();
   }
 
   int run(const std::vector<std::string>& arguments, const UrlResolver& resolve_url) {
@@ -185,6 +187,41 @@ class Parser {
         ->delimiter(',')
         ->type_name("METRIC,min|max,N");
     pruner.add_flag("--dry-run", options_.dry_run, "Say what would happen, and change nothing");
+
+    add("repair", "Rewrite the damaged files of a store from their parity", repair,
+        "  tensorkeep repair runs/a")
+        .add_option("STORE", input_, "A store's folder")
+        ->required();
+  }
+
+  void add_import() {
+    CLI::App& command =
+        add("import", "Save a run's checkpoints as the steps of a store", import_run,
+            "  tensorkeep import output/ runs/a\n"
+            "  tensorkeep import step-*.pt s3://bucket/run");
+    command
+        .add_option(
+            "PATHS", inputs_,
+            "Files or folders with a step in their names, or a folder of those, and last the store")
+        ->required()
+        ->expected(2, CLI::detail::expected_max_vector_size);
+    command.add_flag("--overwrite", options_.overwrite, "Replace other steps of the same numbers");
+    command.callback([this] {
+      other_ = inputs_.back();
+      inputs_.pop_back();
+      if (other_.empty()) throw CLI::ValidationError("PATHS", "the store's name is empty");
+    });
+  }
+
+  void add_copy() {
+    CLI::App& command = add("copy", "Copy steps to another store, sending only what it lacks", copy,
+                            "  tensorkeep copy runs/a s3://bucket/a\n"
+                            "  tensorkeep copy s3://bucket/a@1000 best");
+    command.add_option("FROM", input_, "STORE for all its steps, or STORE@STEP")->required();
+    command.add_option("TO", other_, "A store, which is made if need be")
+        ->required()
+        ->check(not_empty);
+    command.add_flag("--overwrite", options_.overwrite, "Replace other steps of the same numbers");
   }
 
   void add_output(CLI::App& command, const char* name = "OUT") {

@@ -27,6 +27,7 @@ struct Options {
 
   Retention retention;
   bool dry_run = false;
+  bool overwrite = false;
 
   /// Erases the progress bar, and writes to standard output.
   void print(std::string_view text) const {
@@ -43,5 +44,8 @@ int average(const Options& options);
 int log(const Options& options);
 int export_step(const Options& options);
 int prune(const Options& options);
+int import_run(const Options& options);
+int copy(const Options& options);
+int repair(const Options& options);
 
 }  // namespace tensorkeep::cli

@@ -12,7 +12,6 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// Unlike Store's constructor, this never makes one.
 Store existing_store(const Address& address) {
   const DirectoryPtr folder = address.as_folder();
   if (!address.step && Store::exists(*folder)) return Store(folder);
@@ -47,6 +46,39 @@ std::string step_list(const std::vector<std::int64_t>& steps) {
   return steps.empty()
              ? "no steps"
              : fmt::format("{} ({})", count_of(steps.size(), "step"), fmt::join(steps, ", "));
+}
+
+/// One that the command may make. A slip in the arguments must not make it of a checkpoint.
+Store target_store(const Address& address) {
+  const DirectoryPtr folder = address.as_folder();
+  const auto status = address.name.empty() ? std::nullopt : address.folder->status(address.name);
+  const bool is_file = status && status->kind != Directory::Status::Kind::Folder;
+  const auto is_foreign = [](const std::string& name) {
+    return !name.starts_with('.') && name != "steps" && name != "packs" && name != "lost+found";
+  };
+  if (address.step || is_file ||
+      (!Store::exists(*folder) && std::ranges::any_of(folder->list(), is_foreign))) {
+    throw PathError("the last argument must be a store, or a new or empty folder", address.label(),
+                    std::errc::invalid_argument);
+  }
+  return Store(folder);
+}
+
+int print_arrivals(const Options& options, const char* verb, const CopyReport& report) {
+  if (options.json) {
+    options.print(finish({{"copied", report.copied},
+                          {"present", report.present},
+                          {"skipped", report.skipped},
+                          {"bytes", report.bytes}}));
+    return kFine;
+  }
+  std::string text =
+      fmt::format("{} {} in {}\n", verb, step_list(report.copied), human_bytes(report.bytes));
+  if (!report.present.empty()) text += fmt::format("The store had {}\n", step_list(report.present));
+  for (const std::string& name : report.skipped)
+    text += fmt::format("Left out {}, whose name has no step\n", printable(name));
+  options.print(text);
+  return kFine;
 }
 
 }  // namespace
@@ -88,6 +120,35 @@ int prune(const Options& options) {
                                  step_list(report.kept), human_bytes(report.bytes_before),
                                  options.dry_run ? "about " : "", human_bytes(report.bytes_after)));
   return kFine;
+}
+
+int import_run(const Options& options) {
+  Store store = target_store(options.other);
+  return print_arrivals(options, "Imported",
+                        import_steps(options.inputs, store, options.overwrite));
+}
+
+int copy(const Options& options) {
+  const Store source = existing_store({options.input.folder, options.input.name});
+  Store target = target_store(options.other);
+  return print_arrivals(options, "Copied",
+                        target.copy_from(source, options.input.step, options.overwrite));
+}
+
+int repair(const Options& options) {
+  // Its marker may be what is lost.
+  Store store(options.input.as_folder());
+  if (options.input.step || store.steps().empty()) existing_store(options.input);
+  const RepairReport report = store.repair();
+  std::string text = report.repaired.empty() && report.lost.empty() ? "Nothing needs repair\n" : "";
+  for (const std::string& name : report.repaired) text += fmt::format("Repaired {}\n", name);
+  Json lost = Json::array();
+  for (const StepDamage& damage : report.lost) {
+    text += fmt::format("Step {} is beyond repair: {}\n", damage.step, damage.cause);
+    lost.push_back({{"step", damage.step}, {"cause", damage.cause}});
+  }
+  options.print(options.json ? finish({{"repaired", report.repaired}, {"lost", lost}}) : text);
+  return report.lost.empty() ? kFine : kDiffersOrDamaged;
 }
 
 }  // namespace tensorkeep::cli

@@ -2,7 +2,8 @@
 # links to just those, so any other include fails to compile.
 
 set(tensorkeep_libraries
-  fmt::fmt Threads::Threads ZLIB::ZLIB tensorkeep::isal tensorkeep::xxhash tensorkeep::zstd)
+  fmt::fmt Threads::Threads ZLIB::ZLIB tensorkeep::hwy tensorkeep::isal tensorkeep::xxhash
+  tensorkeep::zstd)
 
 # What all of our own code is built with.
 add_library(tensorkeep_settings INTERFACE)

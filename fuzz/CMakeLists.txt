@@ -3,4 +3,4 @@ foreach(target archive convert legacy numpy pickle safetensors salvage sharded s
   target_link_libraries(fuzz_${target} PRIVATE tensorkeep::tensorkeep tensorkeep_internals)
   target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)
 endforeach()
-target_compile_definitions(fuzz_store PRIVATE STORE_FIXTURE="${tensorkeep_SOURCE_DIR}/tests/fixtures/store-v1")
+target_compile_definitions(fuzz_store PRIVATE FIXTURES="${tensorkeep_SOURCE_DIR}/tests/fixtures")

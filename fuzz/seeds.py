@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import io
+import itertools
 import logging
 import pickle
 import subprocess
@@ -118,8 +119,9 @@ def seeds() -> Iterator[tuple[str, bytes]]:
             yield "sharded", b"".join(parts)
     store = TESTS / "fixtures" / "store-v1"
     yield from (("store", file.read_bytes()) for file in sorted(store.glob("steps/*")))
-    for pack in sorted(store.glob("packs/*")):
-        yield "store", (6000).to_bytes(2, "little") + pack.read_bytes().partition(b"\n")[2]
+    yield from (("store", part + bytes(8)) for part in (b"I", b"T", b"D"))
+    for dtype, stride in itertools.product(range(24), (0, 99)):
+        yield "store", bytes([ord("C"), dtype, 0, 200, stride, *range(40, 140)])
 
 
 def main() -> None:

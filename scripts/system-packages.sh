@@ -4,7 +4,7 @@
 set -euo pipefail
 command -v dpkg-query >/dev/null || exit 0
 
-packages=(g++ libcli11-dev libfmt-dev libisal-dev libxxhash-dev libzstd-dev
+packages=(g++ libcli11-dev libfmt-dev libhwy-dev libisal-dev libxxhash-dev libzstd-dev
   nlohmann-json3-dev zlib1g-dev "$@")
 if ! python3 -c 'import ensurepip, os, sysconfig as s; os.stat(s.get_path("include") + "/Python.h")' 2>/dev/null; then
   packages+=(python3-dev python3-venv)

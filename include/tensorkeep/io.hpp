@@ -99,15 +99,6 @@ void write_whole(Sink& sink, std::string_view bytes);
 /// Copies all of a source to a sink, and commits that.
 void copy(const SourcePtr& source, Sink& sink);
 
-/// An advisory lock, between threads and processes alike. It ends with this object or its process.
-class Lock {
- public:
-  Lock() = default;
-  Lock(const Lock&) = delete;
-  Lock& operator=(const Lock&) = delete;
-  virtual ~Lock() = default;
-};
-
 class Directory;
 using DirectoryPtr = std::shared_ptr<const Directory>;
 
@@ -128,18 +119,11 @@ class Directory {
     bool replaces_atomically = false;  ///< A reader, or a kill, finds the old file or the new.
     bool creates_exclusively =
         false;  ///< Of several racing Creation::IfAbsent, one alone succeeds.
-    bool has_locks = false;
   };
 
   enum class Creation : std::uint8_t {
     Replace,
     IfAbsent,  ///< commit() fails with EEXIST if there is such a file, and leaves it.
-  };
-
-  enum class Locking : std::uint8_t {
-    Shared,        ///< Of an existing file, beside others.
-    Exclusive,     ///< Waits for sole use of a file, which is made if need be.
-    TryExclusive,  ///< Sole use of an existing file, or null if anyone else is using it.
   };
 
   Directory() = default;
@@ -186,10 +170,6 @@ class Directory {
 
   /// Removes what killed saves left long ago.
   virtual void remove_abandoned() const {}
-
-  /// A place without locks grants every shared one, since nobody can hold any other, and fails the
-  /// rest with ENOTSUP.
-  virtual std::unique_ptr<Lock> lock(const std::string& name, Locking locking) const;
 };
 
 /// A folder of the operating system. docs/files.md says how it replaces a file.
@@ -198,6 +178,9 @@ DirectoryPtr local_directory(std::filesystem::path path);
 /// Whether a name, joined to a folder, stays inside it. Symbolic links are followed, because caches
 /// of models are made of them.
 bool is_inside_folder(std::string_view name);
+
+/// The step of "STORE@latest", which is the one that was saved last.
+constexpr std::int64_t kLatestStep = INT64_MIN;
 
 /// What a name stands for: something in a folder, the folder itself, or a step of the store there.
 struct Address {

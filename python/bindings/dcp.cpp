@@ -3,6 +3,8 @@
 #include <map>
 
 #include "bindings.hpp"
+#include "store/client.hpp"
+#include "store/step_reader.hpp"
 #include "tensorkeep/text.hpp"
 #include "value.hpp"
 
@@ -40,24 +42,30 @@ struct PiecePlace {
 struct Opened {
   DirectoryPtr folder;
   bool verify;
-  dcp::Catalog catalog;
+  dcp::Checkpoint checkpoint;
 };
 
 void open_checkpoint(Opened* self, const Address& address, bool verify) {
   without_gil([&] {
     const DirectoryPtr folder = address.as_folder();
-    new (self) Opened{folder, verify, dcp::open_catalog(*folder, verify)};
+    const bool is_step =
+        address.step || (!folder->status(dcp::kCatalogName) && Store::exists(*folder));
+    new (self) Opened{
+        folder, verify,
+        is_step ? store::open_distributed(std::make_shared<store::Folder>(folder), address.step)
+                : dcp::open_checkpoint(*folder, verify)};
   });
 }
 
 std::vector<NamedItem> items_of(const Opened& self) {
   std::vector<NamedItem> items;
-  for (const dcp::Item& item : self.catalog.items) {
+  for (const dcp::Item& item : self.checkpoint.catalog.items) {
     NamedItem& named =
         items.emplace_back(NamedItem{item.key, item.path, std::nullopt, item.shape, {}});
     if (const std::optional<DType> dtype = item.dtype) named.dtype = info(*dtype).name;
     for (const dcp::Chunk& chunk : item.chunks)
-      named.chunks.push_back({self.catalog.files[chunk.file], chunk.offsets, chunk.sizes});
+      named.chunks.push_back(
+          {self.checkpoint.catalog.files[chunk.file], chunk.offsets, chunk.sizes});
   }
   return items;
 }
@@ -65,11 +73,10 @@ std::vector<NamedItem> items_of(const Opened& self) {
 Value open_boxes(const Opened& self, const std::vector<Box>& boxes) {
   std::vector<dcp::ChunkOf> chunks;
   for (const Box& box : boxes) {
-    const dcp::Item& item = self.catalog.items.at(box.item);
+    const dcp::Item& item = self.checkpoint.catalog.items.at(box.item);
     chunks.push_back({&item, &item.chunks.at(box.chunk)});
   }
-  File file = without_gil(
-      [&] { return dcp::open_chunks(*self.folder, self.catalog, chunks, self.verify); });
+  File file = without_gil([&] { return dcp::open_chunks(self.checkpoint, chunks, self.verify); });
   const Items nodes = file.root().as<List>()->items;
   // Under its key, an error can name it.
   Dict named;
@@ -83,19 +90,33 @@ Value open_boxes(const Opened& self, const std::vector<Box>& boxes) {
   return Value::root_of({std::move(file)});
 }
 
-std::string write_shard(const Address& address, int rank, const std::vector<PiecePlace>& places,
-                        const Value& values) {
+std::vector<dcp::Piece> pieces_of(const std::vector<PiecePlace>& places, const Value& values) {
   std::vector<dcp::Piece> pieces;
   for (const auto& [key, offsets] : places)
     pieces.push_back({key, offsets, sequence_of(*values.node)->at(pieces.size())});
+  return pieces;
+}
+
+std::string write_shard(const Address& address, int rank, const std::vector<PiecePlace>& places,
+                        const Value& values) {
   return without_gil([&] {
     return dcp::write_shard(*address.as_folder(), rank, values.document->file.graph,
-                            std::move(pieces));
+                            pieces_of(places, values));
   });
 }
 
-void commit(const Address& address, const std::vector<NamedItem>& items,
-            const std::vector<std::string>& old_shards) {
+nb::bytes write_stored_shard(const Store& store, const std::string& name,
+                             const std::vector<PiecePlace>& places, const Value& values,
+                             bool is_self_contained) {
+  const std::string receipt = without_handlers([&] {
+    Graph& graph = values.document->file.graph;
+    graph.set_root(dcp::shard_value(graph, pieces_of(places, values)));
+    return store.client()->write_shard(name, graph, is_self_contained);
+  });
+  return nb::bytes(receipt.data(), receipt.size());
+}
+
+dcp::Catalog catalog_of(const std::vector<NamedItem>& items) {
   dcp::Catalog catalog;
   std::map<std::string_view, std::size_t> files;
   for (const auto& [key, path, dtype, shape, chunks] : items) {
@@ -109,7 +130,20 @@ void commit(const Address& address, const std::vector<NamedItem>& items,
       item.chunks.push_back({entry->second, offsets, sizes});
     }
   }
-  without_gil([&] { dcp::commit(*address.as_folder(), std::move(catalog), old_shards); });
+  return catalog;
+}
+
+void commit(const Address& address, const std::vector<NamedItem>& items,
+            const std::vector<std::string>& old_shards) {
+  without_gil([&] { dcp::commit(*address.as_folder(), catalog_of(items), old_shards); });
+}
+
+void commit_step(const Store& store, std::int64_t step, const std::vector<NamedItem>& items,
+                 const std::vector<nb::bytes>& receipts, const Metrics& metrics, bool overwrite) {
+  std::vector<std::string> texts;
+  for (const nb::bytes& receipt : receipts) texts.emplace_back(receipt.c_str(), receipt.size());
+  without_handlers(
+      [&] { store.client()->commit_shards(step, catalog_of(items), texts, {metrics, overwrite}); });
 }
 
 }  // namespace
@@ -136,7 +170,7 @@ void bind_dcp(nb::module_& module) {
       .def(nb::init<std::string, Shape>(), "key"_a, "offsets"_a);
   nb::class_<Opened>(module, "ShardedCheckpoint", "The catalog of a distributed checkpoint.")
       .def("__init__", &open_checkpoint, "folder"_a, "verify"_a)
-      .def_prop_ro("checksum", [](const Opened& self) { return self.catalog.checksum; })
+      .def_prop_ro("checksum", [](const Opened& self) { return self.checkpoint.catalog.checksum; })
       .def("items", &items_of)
       .def("open", &open_boxes, "boxes"_a,
            "A dict with a node for each box. Plain tensors are cut to it.");
@@ -148,6 +182,10 @@ void bind_dcp(nb::module_& module) {
       },
       "folder"_a);
   module.def("commit_shards", &commit, "folder"_a, "items"_a, "old_shards"_a);
+  module.def("write_stored_shard", &write_stored_shard, "store"_a, "name"_a, "places"_a, "values"_a,
+             "is_self_contained"_a);
+  module.def("commit_step", &commit_step, "store"_a, "step"_a, "items"_a, "receipts"_a, "metrics"_a,
+             "overwrite"_a);
 }
 
 }  // namespace tensorkeep::python

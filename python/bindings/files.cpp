@@ -80,11 +80,9 @@ void bind_directory_structs(nb::module_& module) {
                    [](const Status& self) { return self.kind == Status::Kind::Folder; })
       .def_ro("size", &Status::size);
   nb::class_<Guarantees>(module, "Guarantees")
-      .def(nb::init<bool, bool, bool>(), "replaces_atomically"_a = false,
-           "creates_exclusively"_a = false, "has_locks"_a = false)
+      .def(nb::init<bool, bool>(), "replaces_atomically"_a = false, "creates_exclusively"_a = false)
       .def_ro("replaces_atomically", &Guarantees::replaces_atomically)
-      .def_ro("creates_exclusively", &Guarantees::creates_exclusively)
-      .def_ro("has_locks", &Guarantees::has_locks);
+      .def_ro("creates_exclusively", &Guarantees::creates_exclusively);
 }
 
 struct OpenFile {

@@ -1,6 +1,7 @@
 #include "tensorkeep/store.hpp"
 
 #include "bindings.hpp"
+#include "store/client.hpp"
 #include "value.hpp"
 
 namespace tensorkeep::python {
@@ -33,15 +34,34 @@ void bind_store(nb::module_& module) {
              without_handlers(
                  [&] { store.save(step, root.document->file.graph, {metrics, overwrite}); });
            })
+      .def("prepare",
+           [](const Store& store, std::int64_t step, const Value& root, const Metrics& metrics,
+              bool overwrite) {
+             return PreparedStep{without_handlers([&] {
+               return store.prepare(step, root.document->file.graph, {metrics, overwrite});
+             })};
+           })
+      .def("check",
+           [](const Store& store, std::int64_t step, bool overwrite) {
+             without_handlers([&] { store.client()->check(step, {.overwrite = overwrite}); });
+           })
       .def(
-          "prepare",
-          [](const Store& store, std::int64_t step, const Value& root, const Metrics& metrics,
-             bool overwrite) {
-            return PreparedStep{without_handlers([&] {
-              return store.prepare(step, root.document->file.graph, {metrics, overwrite});
-            })};
+          "address",
+          [](const Store& store, std::optional<std::int64_t> step) {
+            const DirectoryPtr root =
+                without_handlers([&] { return store.client()->folder->root(); });
+            return Address{root, "", step.value_or(kLatestStep)};
           },
-          nb::keep_alive<0, 1>())
+          "step"_a.none())
+      .def("annotate",
+           [](Store& store, std::int64_t step, const Metrics& metrics) {
+             without_handlers([&] { store.annotate(step, metrics); });
+           })
+      .def("discard_after",
+           [](Store& store, std::int64_t step) {
+             return without_handlers([&] { return store.discard_after(step); });
+           })
+      .def("close", [](Store& store) { without_handlers([&] { store.close(); }); })
       .def("steps",
            [](const Store& store) { return without_handlers([&] { return store.steps(); }); })
       .def("log",

@@ -1,4 +1,4 @@
-"""A run's checkpoints in one folder."""
+"""A run's checkpoints in one folder, on a disk or in a bucket."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, TypeAlias
 from tensorkeep import _api, _core
 from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _background, _files
+from tensorkeep._io._urls import StorageOptions
 
 Mode: TypeAlias = Literal["min", "max"]
 
@@ -23,9 +24,10 @@ class Store:
     for the background save, and raises if that failed.
 
     Args:
-        directory: Made if it does not exist.
+        directory: A folder or an fsspec URL. The first save makes it.
         keep_last: After each save, keep this many of the latest steps.
         keep_best: Also keep the best, as in `("loss", "min", 3)`. With neither, all steps are kept.
+        storage_options: For the fsspec file system of a URL.
     """
 
     __module__ = "tensorkeep"
@@ -36,16 +38,18 @@ class Store:
         *,
         keep_last: int | None = None,
         keep_best: tuple[str, Mode, int] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         if (keep_last is not None and keep_last < 1) or (keep_best and keep_best[2] < 1):
             raise ValueError("keep_last and keep_best must keep at least one step")
-        if _files.is_url(directory):
-            raise ValueError("a Store needs a local or shared file system, not a URL")
-        self.directory = os.path.abspath(directory)
+        name = os.fsdecode(directory)
+        self.directory = name.rstrip("/") if _files.is_url(name) else os.path.abspath(name)
         self._keep_last, self._keep_best = keep_last, keep_best
+        self._storage_options = storage_options
         best = keep_best and _core.KeepBest(keep_best[0], _goal(keep_best[1]), keep_best[2])
         # With the slash, no name is taken for a step.
-        self._core = _core.Store(_files.resolve(os.path.join(self.directory, "")), keep_last, best)
+        folder = _files.resolve(os.path.join(self.directory, ""), storage_options)
+        self._core = _core.Store(folder, keep_last, best)
 
     def save(
         self,
@@ -60,8 +64,7 @@ class Store:
 
         With `background`, it returns a future once the tensors are copied.
         """
-        numbers = {name: _as_float(value) for name, value in (metrics or {}).items()}
-        number, options = operator.index(step), (numbers, bool(overwrite))
+        number, options = operator.index(step), (as_floats(metrics), bool(overwrite))
         if background:
             return _background.start(
                 self.directory, lambda: self._core.prepare(number, capture(obj), *options).write
@@ -73,12 +76,20 @@ class Store:
 
     def load(self, step: SupportsIndex | None = None, *args: Any, **options: Any) -> Any:
         """A step, by default the latest. The other arguments are those of `tk.load`."""
-        return _api.load(self.path(step), *args, **options)
+        self.wait()
+        address: Any = self._core.address(None if step is None else operator.index(step))
+        while True:
+            try:
+                return _api.load(address, *args, **options)
+            except FileNotFoundError as error:
+                # In a bucket, another process's retention may take the latest step from under us.
+                if step is not None or "while it was being read" not in str(error):
+                    raise
 
     def path(self, step: SupportsIndex | None = None) -> str:
         """A name for a step, by default the latest, that every loading call takes."""
         self.wait()
-        return self.directory if step is None else f"{self.directory}/@{operator.index(step)}"
+        return f"{self.directory}/@{'latest' if step is None else operator.index(step)}"
 
     def steps(self) -> list[int]:
         """In ascending order."""
@@ -100,16 +111,26 @@ class Store:
         self.wait()
         return self._core.best(metric, _goal(mode))
 
+    def annotate(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Add metrics to a step, or replace those of the same names. It removes nothing."""
+        self.wait()
+        self._core.annotate(operator.index(step), as_floats(metrics))
+
+    def discard_after(self, step: SupportsIndex) -> list[int]:
+        """Remove the steps with higher numbers, for a run that rolls back, and return them."""
+        self.wait()
+        return self._core.discard_after(operator.index(step))
+
     def wait(self) -> None:
         """Return once the background save is on disk."""
         _background.wait(self.directory)
 
     def close(self) -> None:
-        """Wait, and free the memory that background saves reuse."""
+        """Wait, and free the memory and temporary files that saves reuse."""
         try:
             self.wait()
         finally:
-            _core.release_snapshot_memory()
+            self._core.close()
 
     def __enter__(self) -> Self:
         return self
@@ -120,11 +141,19 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as a spawned worker gets, opens the same folder and sees all that is saved."""
         self.wait()
-        with_rules = functools.partial(Store, keep_last=self._keep_last, keep_best=self._keep_best)
-        return with_rules, (self.directory,)
+        return self._opener(), ()
+
+    def _opener(self) -> functools.partial[Store]:
+        return functools.partial(
+            Store,
+            self.directory,
+            keep_last=self._keep_last,
+            keep_best=self._keep_best,
+            storage_options=self._storage_options,
+        )
 
     def __repr__(self) -> str:
-        return f"<tensorkeep.Store {_core.printable(self.directory)}>"
+        return f"<tensorkeep.Store {_files.name_of(self.directory)}>"
 
 
 def _goal(mode: str) -> _core.Goal:
@@ -133,6 +162,9 @@ def _goal(mode: str) -> _core.Goal:
     return _core.Goal.MAX if mode == "max" else _core.Goal.MIN
 
 
-def _as_float(value: Any) -> float:
+def as_floats(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     # float() warns about a tensor that needs gradients, as a loss does.
-    return float(value.item() if hasattr(value, "item") else value)
+    return {
+        name: float(value.item() if hasattr(value, "item") else value)
+        for name, value in (metrics or {}).items()
+    }

@@ -2,6 +2,7 @@
 
 #include "api/files.hpp"
 #include "api/model_folder.hpp"
+#include "api/whole_folder.hpp"
 #include "model/selector.hpp"
 #include "tensorkeep/context.hpp"
 
@@ -51,6 +52,11 @@ ConversionReport convert(const Address& from, const Address& to, const Conversio
                         "Give the result another name");
     }
     ConversionReport report = convert(file.graph, conversion);
+    const std::optional<FolderLayout> layout = folder_layout_of(file.root());
+    if (layout && !to.step && (means_folder(to, output) || !has_suffix(to.name))) {
+      report.files = write_whole_folder(file.root(), *layout, to.as_folder(), output);
+      return report;
+    }
     report.lost = file.lost;
     report.files = write_like(file, from, to, conversion, output);
     return report;

@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "api/files.hpp"
 #include "folders/archive.hpp"
+#include "folders/dcp.hpp"
 #include "folders/folder.hpp"
 #include "folders/sharded.hpp"
 #include "formats/torch/files.hpp"
@@ -11,10 +14,26 @@
 namespace tensorkeep {
 namespace {
 
+/// Such a folder means the model, as it does to other libraries.
+bool holds_model_beside_store(const Directory& folder, const std::vector<std::string>& names) {
+  const auto marks_model = [](const std::string& name) {
+    return name == dcp::kCatalogName || name == "MLmodel" || name == "state_dict.pth";
+  };
+  if (find_named_model_file(names) || std::ranges::any_of(names, marks_model)) return true;
+  const auto loose = std::ranges::find_if(names, [](const std::string& name) {
+    return name.ends_with(".safetensors") || name.ends_with(kIndexSuffix);
+  });
+  if (loose == names.end()) return false;
+  throw FormatError("it holds both a store and " + in_quotes(*loose),
+                    "Name that file, or " + printable(folder.location("@latest")));
+}
+
 File read_as_folder(const Address& address, const ReadOptions& options) {
   const DirectoryPtr folder = address.as_folder();
-  if (address.step || Store::exists(*folder)) return Store(folder).load(address.step);
+  if (address.step) return Store(folder).load(address.step);
   const std::vector<std::string> names = folder->list();
+  if (Store::exists(*folder) && !holds_model_beside_store(*folder, names))
+    return Store(folder).load();
   if (names.empty() && address.name.empty()) throw_missing_or_empty(address);
   if (std::optional<File> file = read_folder(*folder, names, options)) return std::move(*file);
   // Unzipping a torch file into a new folder leaves one more inside that.

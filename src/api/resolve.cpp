@@ -25,15 +25,16 @@ Address resolve_url_with(const UrlResolver& resolver, const std::string& url) {
   return url.ends_with('/') ? Address{address.as_folder()} : address;
 }
 
-/// "run@8" and "run/@8" both name a step of the store "run".
+/// "run@8" and "run/@8" both name a step of the store "run", and so does "run@latest".
 std::optional<Address> as_step(const Address& address) {
   const std::string& name = address.name;
   const std::size_t at = name.rfind('@');
   if (at == std::string::npos) return std::nullopt;
-  std::int64_t step = 0;
+  std::int64_t step = kLatestStep;
   const char* end = name.data() + name.size();
   const auto parsed = std::from_chars(name.data() + at + 1, end, step);
-  if (parsed.ec != std::errc() || parsed.ptr != end) return std::nullopt;
+  if (!name.ends_with("@latest") && (parsed.ec != std::errc() || parsed.ptr != end))
+    return std::nullopt;
   DirectoryPtr folder = Address{address.folder, name.substr(0, at)}.as_folder();
   if (!Store::exists(*folder) || address.folder->status(name)) return std::nullopt;
   return Address{std::move(folder), "", step};

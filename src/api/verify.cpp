@@ -32,8 +32,9 @@ void check_data(const File& file, Verdict& verdict, std::string_view place = "")
 
 void check_store(const DirectoryPtr& folder, std::optional<std::int64_t> only_step,
                  Verdict& verdict) {
-  for (const auto& [step, cause] : Store(folder).verify(only_step)) {
-    verdict.damage.push_back({{fmt::format("step {}", step)}, cause});
+  for (const auto& [step, cause, is_repairable] : Store(folder).verify(only_step)) {
+    verdict.damage.push_back(
+        {is_repairable ? Names{} : Names{fmt::format("step {}", step)}, cause});
   }
 }
 

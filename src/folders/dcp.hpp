@@ -10,8 +10,15 @@
 
 namespace tensorkeep::dcp {
 
-/// The catalog of a folder. Throws if it has none.
-Catalog open_catalog(const Directory& folder, bool verify);
+/// A checkpoint whose shards are opened when they are needed, as files or else as values.
+struct Checkpoint {
+  Catalog catalog;
+  std::function<SourcePtr(const std::string& shard)> open_file{};
+  std::function<File(const std::string& shard)> open_value{};
+};
+
+/// Throws if the folder has no catalog. The result must not outlive it.
+Checkpoint open_checkpoint(const Directory& folder, bool verify);
 
 struct ChunkOf {
   const Item* item;
@@ -20,14 +27,17 @@ struct ChunkOf {
 
 /// A File whose root is a List with a node for each chunk: Bytes for a value, and else a Tensor of
 /// the chunk's shape, which is read on demand. Only the shards that hold them are opened.
-File open_chunks(const Directory& folder, const Catalog& catalog, std::span<const ChunkOf> chunks,
-                 bool verify);
+File open_chunks(const Checkpoint& checkpoint, std::span<const ChunkOf> chunks, bool verify);
 
 /// A box of a plain tensor. Throws MismatchError unless it lies inside.
 Tensor narrow(const Tensor& tensor, const Shape& offsets, const Shape& sizes);
 
 /// The whole checkpoint as one nested state dict, whose tensors are put together as they are read.
-File read_merged(const Directory& folder, bool verify);
+File merge(const Checkpoint& checkpoint, bool verify);
+
+inline File read_merged(const Directory& folder, bool verify) {
+  return merge(open_checkpoint(folder, verify), verify);
+}
 
 /// What one rank has of an item: a Tensor, or Bytes.
 struct Piece {
@@ -35,6 +45,11 @@ struct Piece {
   Shape offsets;
   Node* value;
 };
+
+Tensor bytes_tensor(const StoragePtr& bytes);
+
+/// The value of a shard with these pieces of `graph`.
+Node* shard_value(Graph& graph, std::vector<Piece> pieces);
 
 /// Writes pieces of `graph` to a shard with a name that no file has, and returns that.
 std::string write_shard(const Directory& folder, int rank, Graph& graph, std::vector<Piece> pieces);

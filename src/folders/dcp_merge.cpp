@@ -191,13 +191,13 @@ class Nester {
 
 }  // namespace
 
-File read_merged(const Directory& folder, bool verify) {
-  const Catalog catalog = open_catalog(folder, verify);
+File merge(const Checkpoint& checkpoint, bool verify) {
+  const Catalog& catalog = checkpoint.catalog;
   std::vector<ChunkOf> all;
   for (const Item& item : catalog.items) {
     for (const Chunk& chunk : item.chunks) all.push_back({&item, &chunk});
   }
-  File file = open_chunks(folder, catalog, all, verify);
+  File file = open_chunks(checkpoint, all, verify);
   check_expansion(file.root());
 
   Nester nester(file.graph);

@@ -26,13 +26,6 @@ std::string entry_name(std::string_view key, const Shape& offsets) {
   return fmt::format("{}@{}", key, fmt::join(offsets, ","));
 }
 
-Tensor bytes_tensor(const StoragePtr& bytes) {
-  return {.dtype = DType::UInt8,
-          .shape = {static_cast<std::int64_t>(bytes->size())},
-          .strides = {1},
-          .storage = bytes};
-}
-
 std::string shard_label(std::string_view name) { return "shard " + in_quotes(name); }
 
 // The default planner hands over a value as torch.save wrote it, which knows none of our limits.
@@ -72,8 +65,8 @@ struct Holder {
   }
 };
 
-Holder open_ours(const SourcePtr& shard, bool verify) {
-  Holder holder{read_whole_file(shard, {.verify = verify})};
+Holder open_ours(File shard) {
+  Holder holder{std::move(shard)};
   const auto* dict = holder.file.root().as<Dict>();
   if (!dict) throw CorruptError("it is not a shard");
   for (const auto& [key, value] : dict->pairs) {
@@ -134,8 +127,6 @@ class Collector {
   std::set<const Storage*> values_;  ///< Each is read into memory, so none may serve twice.
 };
 
-}  // namespace
-
 Catalog open_catalog(const Directory& folder, bool verify) {
   try {
     return with_context([] { return kCatalogName; },
@@ -149,8 +140,22 @@ Catalog open_catalog(const Directory& folder, bool verify) {
   }
 }
 
-File open_chunks(const Directory& folder, const Catalog& catalog, std::span<const ChunkOf> chunks,
-                 bool verify) {
+}  // namespace
+
+Tensor bytes_tensor(const StoragePtr& bytes) {
+  return {.dtype = DType::UInt8,
+          .shape = {static_cast<std::int64_t>(bytes->size())},
+          .strides = {1},
+          .storage = bytes};
+}
+
+Checkpoint open_checkpoint(const Directory& folder, bool verify) {
+  return {open_catalog(folder, verify),
+          [&folder](const std::string& name) { return folder.open(name); }};
+}
+
+File open_chunks(const Checkpoint& checkpoint, std::span<const ChunkOf> chunks, bool verify) {
+  const Catalog& catalog = checkpoint.catalog;
   const auto in_shard = [&](std::size_t file, const auto& action) {
     with_context([&] { return shard_label(catalog.files[file]); }, action);
   };
@@ -166,8 +171,13 @@ File open_chunks(const Directory& folder, const Catalog& catalog, std::span<cons
   const unsigned workers = worker_count(Access::Latent);
   parallel_for(files.size(), workers, [&](std::size_t i, Buffer&) {
     in_shard(files[i], [&] {
-      shards[i] = folder.open(catalog.files[files[i]]);
-      if (!catalog.is_stock) holders[i] = open_ours(shards[i], verify);
+      const std::string& name = catalog.files[files[i]];
+      if (checkpoint.open_value) {
+        holders[i] = open_ours(checkpoint.open_value(name));
+        return;
+      }
+      shards[i] = checkpoint.open_file(name);
+      if (!catalog.is_stock) holders[i] = open_ours(read_whole_file(shards[i], {.verify = verify}));
     });
   });
   parallel_for(catalog.is_stock ? chunks.size() : 0, workers, [&](std::size_t i, Buffer&) {
@@ -176,9 +186,9 @@ File open_chunks(const Directory& folder, const Catalog& catalog, std::span<cons
   });
 
   File result{.format = Format::Distributed, .has_checksums = true, .shards = files.size()};
-  for (const SourcePtr& shard : shards) {
-    result.size += shard->size();
-    result.version += shard->version() + "\n";
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    result.size += shards[i] ? shards[i]->size() : holders[i].file.size;
+    if (shards[i]) result.version += shards[i]->version() + "\n";
   }
   for (Holder& holder : holders) {
     result.has_checksums &= holder.file.has_checksums;
@@ -221,8 +231,7 @@ Tensor narrow(const Tensor& tensor, const Shape& offsets, const Shape& sizes) {
   return box;
 }
 
-std::string write_shard(const Directory& folder, int rank, Graph& graph,
-                        std::vector<Piece> pieces) {
+Node* shard_value(Graph& graph, std::vector<Piece> pieces) {
   // Readers go through the keys in order, so each then reads front to back.
   std::ranges::stable_sort(pieces, {}, &Piece::key);
   Dict entries;
@@ -234,10 +243,15 @@ std::string write_shard(const Directory& folder, int rank, Graph& graph,
     }
     entries.pairs.emplace_back(graph.text(entry_name(piece.key, piece.offsets)), value);
   }
+  return graph.add(std::move(entries));
+}
+
+std::string write_shard(const Directory& folder, int rank, Graph& graph,
+                        std::vector<Piece> pieces) {
   std::random_device random;
   const std::string name =
       fmt::format("shard-{:05}-{:08x}{:08x}.safetensors", rank, random(), random());
-  write_file(*graph.add(std::move(entries)), Format::Safetensors, [&] {
+  write_file(*shard_value(graph, std::move(pieces)), Format::Safetensors, [&] {
     folder.make();
     return folder.create(name, Directory::Creation::Replace);
   });

@@ -165,7 +165,7 @@ std::optional<std::string> find_missing_shard(const std::vector<std::string>& fi
   return std::nullopt;
 }
 
-std::optional<std::string> find_model_file(const std::vector<std::string>& files) {
+std::optional<std::string> find_named_model_file(const std::vector<std::string>& files) {
   // In the order in which transformers looks, and then as PEFT and diffusers do.
   for (const std::string_view name :
        {"model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin",
@@ -175,6 +175,11 @@ std::optional<std::string> find_model_file(const std::vector<std::string>& files
       if (std::ranges::count(files, file) > 0) return file;
     }
   }
+  return std::nullopt;
+}
+
+std::optional<std::string> find_model_file(const std::vector<std::string>& files) {
+  if (std::optional<std::string> named = find_named_model_file(files)) return named;
   for (const std::string_view suffix : {kIndexSuffix, std::string_view(".safetensors")}) {
     std::set<std::string> names;
     for (const std::string& file : files) {

@@ -32,6 +32,9 @@ std::optional<std::string> find_missing_shard(const std::vector<std::string>& fi
 /// if there is only a part of one.
 std::optional<std::string> find_model_file(const std::vector<std::string>& files);
 
+/// The same, but only under a name that transformers, PEFT or diffusers looks for.
+std::optional<std::string> find_named_model_file(const std::vector<std::string>& files);
+
 /// Writes any value as the one file `name`, and then removes the shards of that name and their
 /// index.
 void write_unsharded(Node& root, const Directory& folder, const std::string& name, Format format,

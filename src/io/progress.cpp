@@ -82,9 +82,6 @@ class CountedDirectory final : public Directory {
   void remove(const std::string& name) const override { folder_->remove(name); }
   void sync() const override { folder_->sync(); }
   void remove_abandoned() const override { folder_->remove_abandoned(); }
-  std::unique_ptr<Lock> lock(const std::string& name, Locking locking) const override {
-    return folder_->lock(name, locking);
-  }
 
  private:
   DirectoryPtr folder_;

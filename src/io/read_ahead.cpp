@@ -1,69 +1,18 @@
-#include <unistd.h>
-
 #include <algorithm>
 #include <condition_variable>
 #include <map>
 #include <mutex>
 
-#include "io/posix/files.hpp"
-#include "io/posix/syscall.hpp"
+#include "io/parallel.hpp"
+#include "io/scratch_region.hpp"
 #include "tensorkeep/io.hpp"
 
 namespace tensorkeep {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr std::uint64_t kSmallestRequest = std::uint64_t{256} << 10;
 constexpr std::uint64_t kLargestRequest = std::uint64_t{32} << 20;
 constexpr int kMostRequestsAhead = 4;
-
-/// A part of one sparse temporary file, which all share so that many shards take one descriptor.
-class ScratchRegion {
- public:
-  explicit ScratchRegion(std::uint64_t size) : size_(size + -size % platform::kDirectAlignment) {
-    static std::mutex mutex;
-    static std::weak_ptr<Shared> current;
-    const std::scoped_lock lock(mutex);
-    shared_ = current.lock();
-    if (!shared_ || !is_ours()) current = shared_ = std::make_shared<Shared>();
-    start_ = std::exchange(shared_->end, shared_->end + size_);
-  }
-  ScratchRegion(const ScratchRegion&) = delete;
-  ScratchRegion& operator=(const ScratchRegion&) = delete;
-  ~ScratchRegion() {
-    if (is_ours()) platform::punch_hole(shared_->file, start_, size_);
-  }
-
-  /// False in a forked child, whose parent may free the region at any time.
-  bool is_ours() const { return shared_->owner == ::getpid(); }
-
-  std::size_t read(std::uint64_t offset, std::span<std::byte> out) const {
-    return read_at(shared_->file, start_ + offset, out, shared_->folder);
-  }
-
-  /// Returns false if it could not, as when the disk is full.
-  bool write(std::uint64_t offset, std::span<const std::byte> bytes) const {
-    try {
-      write_all_at(shared_->file, start_ + offset, bytes, shared_->folder);
-      return true;
-    } catch (const fs::filesystem_error&) {
-      return false;
-    }
-  }
-
- private:
-  struct Shared {
-    platform::Descriptor file = create_scratch_file();
-    fs::path folder = fs::temp_directory_path();
-    pid_t owner = ::getpid();
-    std::uint64_t end = 0;
-  };
-
-  std::shared_ptr<Shared> shared_;
-  std::uint64_t size_;
-  std::uint64_t start_ = 0;
-};
 
 class ReadAhead final : public Source {
  public:
@@ -181,6 +130,12 @@ class ReadAhead final : public Source {
 
 }  // namespace
 
-SourcePtr read_ahead(SourcePtr source) { return std::make_shared<ReadAhead>(std::move(source)); }
+SourcePtr read_ahead(SourcePtr source) {
+  try {
+    return std::make_shared<ReadAhead>(source);
+  } catch (const std::filesystem::filesystem_error&) {
+    return source;  // There is no folder for temporary files.
+  }
+}
 
 }  // namespace tensorkeep

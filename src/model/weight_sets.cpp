@@ -5,6 +5,7 @@
 
 #include "base/depth_guard.hpp"
 #include "model/checkpoint.hpp"
+#include "model/folder_value.hpp"
 #include "model/labels.hpp"
 #include "model/module_weights.hpp"
 #include "tensorkeep/error.hpp"
@@ -169,11 +170,22 @@ class Survey {
       return visit(*weights,
                    {join_path(place.path, kModuleStateKey), place.context, place.is_in_object});
     }
+    if (const std::optional<FolderLayout> layout = folder_layout_of(node))
+      return visit_folder(node, *layout, place);
     const std::vector<Child> children = members_of(node);
     if (place.context != Context::Module && is_state_dict(node)) {
       return visit_state_dict(node, children, place);
     }
     visit_container(node, children, place);
+  }
+
+  void visit_folder(Node& folder, const FolderLayout& layout, const Place& place) {
+    std::vector<Child> files = members_of(folder);
+    std::erase_if(files, [&](const Child& file) {
+      return layout.model.empty() ? !layout.checkpoints.contains(file.label)
+                                  : file.label != layout.model;
+    });
+    visit_container(folder, files, place);
   }
 
   /// An optimizer's state dict may have been merged with the rest of a checkpoint.

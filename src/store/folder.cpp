@@ -5,33 +5,57 @@
 
 #include <fmt/format.h>
 
-#include "io/source.hpp"
-#include "tensorkeep/io.hpp"
-#include "tensorkeep/text.hpp"
+#include "io/parallel.hpp"
+#include "store/pack.hpp"
+#include "store/version1/steps.hpp"
+#include "tensorkeep/context.hpp"
 
 namespace tensorkeep::store {
 namespace {
 
+using std::filesystem::filesystem_error;
+
 constexpr const char* kMarker = "tensorkeep-store";
 constexpr const char* kSteps = "steps";
 constexpr const char* kPacks = "packs";
-constexpr std::string_view kVersion = "tensorkeep-store 1\n";
+constexpr std::string_view kVersion1 = "tensorkeep-store 1\n";
+constexpr std::string_view kVersion2 = "tensorkeep-store 2\n";
+
+/// How many commits can follow one before its writer cannot tell whether it counted.
+constexpr std::size_t kRememberedCommits = 32;
+
+bool is_believed(std::uint64_t sequence, const std::vector<std::uint64_t>& listed) {
+  return listed.empty() || listed.back() < sequence + kKeptIndexes;
+}
+
+/// Invariant 4. Returns false if a step needs any other pack.
+bool name_needed_packs(Index& index, const PackInfos& added) {
+  PackInfos needed;
+  for (const Step& step : index.steps) {
+    for (const Part& part : step.parts) {
+      for (const PackId& id : part.needs) {
+        const bool is_new = id.born >= index.fence && added.contains(id);
+        if (!is_new && !index.packs.contains(id)) return false;
+        needed.try_emplace(id, (is_new ? added : index.packs).at(id));
+      }
+    }
+  }
+  index.packs = std::move(needed);
+  return true;
+}
+
+void list_pieces_not_in(const Index& index, const PackInfos& packs,
+                        std::vector<std::string>& names) {
+  for (const auto& [id, info] : packs) {
+    for (std::size_t piece = 0; !index.packs.contains(id) && piece < piece_count(info); ++piece)
+      names.push_back(piece_name(id, piece));
+  }
+}
 
 }  // namespace
 
 Folder::Folder(DirectoryPtr root)
-    : root_(std::move(root)), steps_(root_->subfolder(kSteps)), packs_(root_->subfolder(kPacks)) {
-  if (!is_store(*root_)) {
-    root_->make();
-    write_whole(*root_->create(kMarker, Directory::Creation::Replace), kVersion);
-  }
-  const SourcePtr marker = root_->open(kMarker);
-  if (marker->size() != kVersion.size() || marker->read_string(0, kVersion.size()) != kVersion) {
-    throw FormatError(
-        fmt::format("{} does not say {}", printable(root_->location(kMarker)), in_quotes(kVersion)),
-        "If a newer tensorkeep wrote the store, upgrade tensorkeep");
-  }
-}
+    : root_(std::move(root)), steps_(root_->subfolder(kSteps)), packs_(root_->subfolder(kPacks)) {}
 
 bool Folder::is_store(const Directory& folder) { return folder.status(kMarker).has_value(); }
 
@@ -39,71 +63,257 @@ bool Folder::is_own_subfolder(std::string_view name) { return name == kSteps || 
 
 bool Folder::holds_steps(const Directory& folder, const std::string& name) {
   return name == kSteps && folder.status(kPacks) &&
-         std::ranges::any_of(folder.subfolder(name)->list(),
-                             [](const std::string& file) { return file.ends_with(".step"); });
+         std::ranges::any_of(folder.subfolder(name)->list(), [](const std::string& file) {
+           return file.ends_with(".index") || file.ends_with(".step");
+         });
 }
-
-std::string Folder::name_of(const StepFile& file) {
-  return fmt::format("{:010}-{}.step", file.step, file.sequence);
-}
-
-std::string Folder::name_of(PackId pack) { return fmt::format("{:016x}.pack", pack); }
 
 std::string Folder::label_of(std::optional<std::int64_t> step) const {
   return Address{root_, "", step}.label();
 }
 
-void Folder::write(const StepFile& file, std::string_view bytes) const {
-  // Tools that copy a store may drop its empty folders.
-  steps_->make();
-  write_whole(*steps_->create(name_of(file), Directory::Creation::Replace), bytes);
+std::string Folder::index_name(std::uint64_t sequence) {
+  return fmt::format("{:010}.index", sequence);
 }
 
-std::vector<StepFile> Folder::all_step_files() const {
-  std::vector<StepFile> files;
+std::vector<std::uint64_t> Folder::list_indexes() const {
+  std::vector<std::uint64_t> sequences;
   for (const std::string& name : steps_->list()) {
-    char* rest = nullptr;
-    const std::int64_t step = std::strtoll(name.c_str(), &rest, 10);
-    const StepFile file{*rest == '-' ? std::strtoull(rest + 1, nullptr, 10) : 0, step};
-    if (name_of(file) == name) files.push_back(file);
+    const std::uint64_t sequence = std::strtoull(name.c_str(), nullptr, 10);
+    if (index_name(sequence) == name) sequences.push_back(sequence);
   }
-  std::ranges::sort(files);
-  return files;
+  std::ranges::sort(sequences);
+  return sequences;
 }
 
-std::vector<StepFile> Folder::step_files() const {
-  std::vector<StepFile> files = all_step_files();
-  std::map<std::int64_t, std::uint64_t> newest;
-  for (const StepFile& file : files) newest[file.step] = file.sequence;
-  std::erase_if(files, [&](const StepFile& file) { return newest[file.step] != file.sequence; });
-  return files;
+ProtectedFile Folder::open_index(std::uint64_t sequence) const {
+  return ProtectedFile::measured(steps_->open(index_name(sequence)),
+                                 static_cast<std::uint32_t>(sequence));
 }
 
-std::optional<StepFile> Folder::find(std::int64_t step) const {
-  const std::vector<StepFile> files = step_files();
-  const auto found = std::ranges::find(files, step, &StepFile::step);
-  return found == files.end() ? std::nullopt : std::optional(*found);
+std::optional<std::string> Folder::read_marker() const {
+  if (!is_store(*root_)) return std::nullopt;
+  const SourcePtr marker = root_->open(kMarker);
+  return marker->read_string(0, std::min<std::uint64_t>(marker->size(), 2 * kVersion2.size()));
 }
 
-std::optional<std::string> Folder::read(const StepFile& file) const {
+bool Folder::has_sound_marker() const {
+  const std::optional<std::string> marker = read_marker();
+  return marker == kVersion1 || marker == kVersion2;
+}
+
+void Folder::write_marker() const {
+  write_whole(*root_->create(kMarker, Directory::Creation::Replace), kVersion2);
+}
+
+IndexPtr Folder::read() const {
+  // Whatever goes wrong with an index that is no longer the newest is of no account.
+  for (std::vector<std::uint64_t> listed = list_indexes();;) {
+    try {
+      if (listed.empty()) {
+        const IndexPtr index = read_without_index();
+        if (list_indexes().empty()) return index;
+      } else if (IndexPtr index = read_index(listed.back())) {
+        return index;
+      }
+    } catch (const std::runtime_error&) {
+      if (list_indexes() == listed) throw;
+    }
+    listed = list_indexes();
+  }
+}
+
+/// Null if it is too far behind.
+IndexPtr Folder::read_index(std::uint64_t sequence) const {
+  const SourcePtr source = steps_->open(index_name(sequence));
+  const std::string version = source->version();
+  {
+    const std::scoped_lock lock(mutex_);
+    if (newest_ && newest_->sequence == sequence && !version.empty() && newest_version_ == version)
+      return newest_;
+  }
+  const ProtectedFile file = ProtectedFile::measured(source, static_cast<std::uint32_t>(sequence));
+  std::string bytes;
+  if (file.size() == 0 || !file.read(0, file.size(), bytes)) {
+    throw CorruptError(
+        fmt::format("steps/{} has more damage than its parity mends", index_name(sequence)),
+        "Restore it, or delete it to go back to the store as it was before its last change");
+  }
+  const auto index = std::make_shared<Index>(parse_index(bytes));
+  if (index->sequence != sequence)
+    throw CorruptError(fmt::format("steps/{} is misnamed", index_name(sequence)));
+  if (!is_believed(sequence, list_indexes())) return nullptr;
+  remember(index, version);
+  return index;
+}
+
+IndexPtr Folder::read_without_index() const {
+  const std::optional<std::string> marker = read_marker();
+  if (marker == kVersion2) {
+    throw CorruptError("the store has no index in steps/, so it is not whole",
+                       "If it is being copied, let that finish");
+  }
+  if (marker && marker != kVersion1) {
+    throw FormatError(fmt::format("its file {} is damaged, or of an unknown version", kMarker),
+                      "If a newer tensorkeep wrote the store, upgrade tensorkeep");
+  }
+  return std::make_shared<Index>(Index{.steps = version1::list_steps(*steps_, *packs_)});
+}
+
+void Folder::remember(const IndexPtr& index, std::string version) const {
+  const std::scoped_lock lock(mutex_);
+  newest_ = index;
+  newest_version_ = std::move(version);
+}
+
+void Folder::require_writable() const {
+  if (!root_->guarantees().creates_exclusively) {
+    throw PathError(
+        "a store is changed by creating a file only if it is absent, which this file system cannot "
+        "promise. It can be read here",
+        label_of(std::nullopt), std::errc::not_supported);
+  }
+}
+
+IndexPtr Folder::read_for_writing() const {
+  require_writable();
+  IndexPtr index = read();
+  if (index->sequence == 0) {
+    // The index comes before the marker, so that a marker alone means a store that is not whole.
+    steps_->make();
+    Index first = *index;
+    first.sequence = 1;
+    create(first);
+    if (create(first) && is_believed(1, list_indexes())) {
+      steps_->remove(index_name(1));
+      throw PathError("its server ignores If-None-Match, so two saves could undo each other",
+                      label_of(std::nullopt), std::errc::not_supported);
+    }
+    is_marked_ = false;
+    index = read();
+  }
+  if (!is_marked_ && read_marker() != kVersion2) write_marker();
+  is_marked_ = true;
+  return index;
+}
+
+/// Returns false if there is such a file, which after a dropped connection may be this very one.
+bool Folder::create(const Index& index) const {
+  std::string sectors;
+  protect(serialize(index), 0, static_cast<std::uint32_t>(index.sequence), sectors);
   try {
-    const SourcePtr source = steps_->open(name_of(file));
-    return source->read_string(0, source->size());
-  } catch (const std::filesystem::filesystem_error& error) {
-    // One that is still listed is a link to nothing, and has not been removed.
-    if (!is_missing(error) || std::ranges::count(steps_->list(), name_of(file)) > 0) throw;
-    return std::nullopt;
+    write_whole(*steps_->create(index_name(index.sequence), Directory::Creation::IfAbsent),
+                sectors);
+    return true;
+  } catch (const filesystem_error& error) {
+    if (error.code() != std::errc::file_exists) throw;
+    return false;
   }
 }
 
-std::map<PackId, std::uint64_t> Folder::pack_sizes() const {
-  std::map<PackId, std::uint64_t> sizes;
-  for (const std::string& name : packs_->list()) {
-    const PackId pack = std::strtoull(name.c_str(), nullptr, 16);
-    const auto status = name_of(pack) == name ? packs_->status(name) : std::nullopt;
-    if (status) sizes[pack] = status->size;
+Folder::Outcome Folder::outcome_of(const Index& index) const {
+  const IndexPtr newest = read();
+  if (std::ranges::count(newest->commits, index.commits.back()) > 0) {
+    steps_->sync();
+    return Outcome::Committed;
   }
-  return sizes;
+  return newest->sequence < index.sequence + kRememberedCommits ? Outcome::Overtaken
+                                                                : Outcome::Unknown;
+}
+
+Folder::Outcome Folder::publish(const IndexPtr& index) const {
+  bool is_created = false;
+  try {
+    is_created = create(*index);
+  } catch (const filesystem_error& error) {
+    // Only the answer may have been lost.
+    Outcome outcome = Outcome::Unknown;
+    after(fmt::format("{}, so the change may or may not be saved", cause_of(error)),
+          [&] { outcome = outcome_of(*index); });
+    if (outcome != Outcome::Committed) throw;
+    return outcome;
+  }
+  Outcome outcome = Outcome::Committed;
+  after("the change may or may not be saved", [&] {
+    const std::vector<std::uint64_t> listed = list_indexes();
+    if (!is_created || !is_believed(index->sequence, listed)) outcome = outcome_of(*index);
+    if (outcome == Outcome::Committed) tidy_up(index, listed);
+  });
+  return outcome;
+}
+
+/// The commit stands whatever happens here, and the next one does what is left.
+void Folder::tidy_up(const IndexPtr& index, const std::vector<std::uint64_t>& listed) const {
+  try {
+    const std::string name = index_name(index->sequence);
+    parallel_for(listed.size(), worker_count(Access::Latent), [&](std::size_t i, Buffer&) {
+      if (listed[i] + kKeptIndexes <= index->sequence) steps_->remove(index_name(listed[i]));
+      if (listed[i] == index->sequence) remember(index, steps_->open(name)->version());
+    });
+  } catch (const filesystem_error&) {
+    return;
+  }
+}
+
+IndexPtr Folder::commit(IndexPtr start, const Change& change, PackInfos added) const {
+  const std::uint64_t nonce = random_number();
+  for (IndexPtr before = std::move(start);; before = read()) {
+    const auto index = std::make_shared<Index>(*before);
+    try {
+      if (before->sequence == 0) throw Outdated(label_of(std::nullopt));  // It has been deleted.
+      if (!change(*index)) index->sequence = 0;
+      if (!name_needed_packs(*index, added)) throw Outdated(label_of(std::nullopt));
+    } catch (const std::runtime_error&) {
+      remove_freed(*before, *before, added);
+      throw;
+    }
+    if (index->sequence == 0) {
+      remove_freed(*before, *before, added);
+      return before;
+    }
+    ++index->sequence;
+    index->commits.push_back(nonce);
+    if (index->commits.size() > kRememberedCommits) index->commits.erase(index->commits.begin());
+    const Outcome outcome = publish(index);
+    // They may have been named, dropped and removed since.
+    if (outcome == Outcome::Unknown) added.clear();
+    if (outcome != Outcome::Committed) continue;
+    after("the change is saved, but freeing its space failed",
+          [&] { remove_freed(*before, *index, added); });
+    return index;
+  }
+}
+
+void Folder::remove_freed(const Index& before, const Index& after, const PackInfos& added) const {
+  std::vector<std::string> names;
+  list_pieces_not_in(after, before.packs, names);
+  list_pieces_not_in(after, added, names);
+  version1::remove_freed(*steps_, *packs_, before, after);
+  remove_packs(names);
+}
+
+void Folder::remove_packs(const std::vector<std::string>& names) const {
+  parallel_for(names.size(), worker_count(Access::Latent),
+               [&](std::size_t i, Buffer&) { packs_->remove(names[i]); });
+}
+
+const Step& require_step(const Folder& folder, const Index& index,
+                         std::optional<std::int64_t> number) {
+  if (number == kLatestStep) number.reset();
+  if (!number && !index.steps.empty()) return index.steps.back();
+  if (const Step* step = number ? index.find(*number) : nullptr) return *step;
+  throw PathError(number ? "the store has no such step" : "the store has no steps",
+                  folder.label_of(number), std::errc::no_such_file_or_directory);
+}
+
+void after(const std::string& done, const std::function<void()>& action) {
+  if (done.empty()) return action();
+  try {
+    with_context([&] { return done; }, action);
+  } catch (const filesystem_error& error) {
+    throw PathError(fmt::format("{}: {}", done, cause_of(error)), error.path1(),
+                    static_cast<std::errc>(error.code().value()));
+  }
 }
 
 }  // namespace tensorkeep::store

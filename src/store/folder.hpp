@@ -1,72 +1,114 @@
 #pragma once
 
-#include <map>
-#include <optional>
-#include <string>
-#include <vector>
+#include <atomic>
+#include <functional>
+#include <mutex>
 
-#include "store/manifest.hpp"
+#include "store/index.hpp"
+#include "store/parity.hpp"
 #include "tensorkeep/io.hpp"
 
-// The files of a store, and the rules that let processes share them:
+// The files of a store, and the protocol that lets any number of clients share them, on a disk or
+// in a bucket. Nobody holds a lock, and no rule depends on a clock. The invariants are:
 //
-// 1. A pack is on disk before any manifest names it, and a manifest is gone from the disk before
-//    any pack that it names. So a crash at any point leaves at most unused files.
-// 2. Files appear in and vanish from the store only under its lock, which is never held for long.
-// 3. Whoever reads a pack, or means to name it in a new manifest, holds a shared lock on it. A pack
-//    is removed only if it can be locked exclusively and no manifest names it.
+// 1. The store is what the index with the highest number says. A commit creates the next number,
+//    and only if it is absent, so commits have one order and each builds on the one before.
+// 2. An index is removed only once there is one kKeptIndexes above it. A client that has stalled
+// may
+//    create a number that was removed, so nobody believes an index that is so far behind.
+// 3. Every pack that an index names was whole before that index was created.
+// 4. An index names only packs that the one before it names, and new ones that its own writer made
+//    and that were not born before the fence. So a pack that has been dropped, or that is behind
+//    the fence and not named, will never be named again.
+// 5. Only such packs are removed, and only once the index that shows it is durable.
 namespace tensorkeep::store {
 
-/// The name of a manifest.
-struct StepFile {
-  std::uint64_t sequence;  ///< Counts saves, and so says which is the latest.
-  std::int64_t step;
+constexpr std::uint64_t kKeptIndexes = 3;
 
-  auto operator<=>(const StepFile&) const = default;
+/// A commit needs a pack that is gone, or that came too late. Nothing was changed.
+class Outdated : public PathError {
+ public:
+  explicit Outdated(const std::string& store)
+      : PathError("another process pruned what the step builds on. Save it again", store,
+                  std::errc::resource_unavailable_try_again) {}
 };
 
+/// Every member may be called from several threads at once.
 class Folder {
  public:
-  /// Makes the store if there is none. Throws FormatError if it is of another version.
+  /// Touches nothing.
   explicit Folder(DirectoryPtr root);
 
   static bool is_store(const Directory& folder);
   static bool is_own_subfolder(std::string_view name);
-  /// Whether `name` is the subfolder for manifests, and has any.
+  /// Whether `name` is the subfolder for indexes, and has any, or manifests of version 1.
   static bool holds_steps(const Directory& folder, const std::string& name);
 
+  const DirectoryPtr& root() const { return root_; }
   const Directory& steps() const { return *steps_; }
-  const Directory& packs() const { return *packs_; }
-  static std::string name_of(const StepFile& file);
-  static std::string name_of(PackId pack);
+  const DirectoryPtr& packs() const { return packs_; }
   /// "FOLDER@STEP", or "FOLDER" without one, for messages.
   std::string label_of(std::optional<std::int64_t> step) const;
 
-  std::unique_ptr<Lock> lock() const { return root_->lock("lock", Directory::Locking::Exclusive); }
+  /// The newest index, which is downloaded only if it has changed. A store of version 1 gets one
+  /// made from its manifests, and a folder with no store an empty one.
+  IndexPtr read() const;
 
-  /// Throws before a save writes anything that it could not commit.
-  void require_locks() const {
-    if (!root_->guarantees().has_locks) lock();
-  }
+  /// Throws if the place cannot keep invariant 1.
+  void require_writable() const;
 
-  /// Adds or replaces a manifest. Call it under the lock.
-  void write(const StepFile& file, std::string_view bytes) const;
+  /// read(), once the store has been made, or brought to this version.
+  IndexPtr read_for_writing() const;
 
-  /// Every manifest, oldest first. A crash can leave a step's old one beside its replacement.
-  std::vector<StepFile> all_step_files() const;
-  /// The newest manifest of each step, oldest first.
-  std::vector<StepFile> step_files() const;
-  std::optional<StepFile> find(std::int64_t step) const;
+  /// Changes the steps or the fence, and returns false if there is nothing to do. It may be called
+  /// again on a newer index, and then possibly on one that has its change already.
+  using Change = std::function<bool(Index&)>;
 
-  /// The manifest's bytes, or none if it has been removed.
-  std::optional<std::string> read(const StepFile& file) const;
+  /// Commits a change to `start`, or to whatever has followed it, and returns the result. `added`
+  /// are the packs that the caller has written. They are removed if it is sure that no index will
+  /// name them, and so are the files that the commit has freed.
+  IndexPtr commit(IndexPtr start, const Change& change, PackInfos added = {}) const;
 
-  std::map<PackId, std::uint64_t> pack_sizes() const;
+  /// Removes files of packs/ that no index will ever name.
+  void remove_packs(const std::vector<std::string>& names) const;
+
+  /// The numbers of the indexes that are there, in ascending order.
+  std::vector<std::uint64_t> list_indexes() const;
+  static std::string index_name(std::uint64_t sequence);
+  ProtectedFile open_index(std::uint64_t sequence) const;
+
+  /// The file that says what the folder is, to people and to releases that know no index.
+  bool has_sound_marker() const;
+  void write_marker() const;
 
  private:
+  enum class Outcome : std::uint8_t { Committed, Overtaken, Unknown };
+
+  IndexPtr read_index(std::uint64_t sequence) const;
+  IndexPtr read_without_index() const;
+  std::optional<std::string> read_marker() const;
+  void remember(const IndexPtr& index, std::string version) const;
+  bool create(const Index& index) const;
+  Outcome publish(const IndexPtr& index) const;
+  Outcome outcome_of(const Index& index) const;
+  void tidy_up(const IndexPtr& index, const std::vector<std::uint64_t>& listed) const;
+  void remove_freed(const Index& before, const Index& after, const PackInfos& added) const;
+
   DirectoryPtr root_;
   DirectoryPtr steps_;
   DirectoryPtr packs_;
+  mutable std::mutex mutex_;
+  mutable IndexPtr newest_;
+  mutable std::string
+      newest_version_;  ///< Of its file, since a store may be deleted and made anew.
+  mutable std::atomic<bool> is_marked_ = false;
 };
+
+/// Throws PathError unless the index has the step, or without one any.
+const Step& require_step(const Folder& folder, const Index& index,
+                         std::optional<std::int64_t> number);
+
+/// Runs `action`, and says of any failure what was `done` before it, if anything.
+void after(const std::string& done, const std::function<void()>& action);
 
 }  // namespace tensorkeep::store

@@ -2,135 +2,199 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include <fmt/format.h>
 
-#include "store/repack.hpp"
-#include "tensorkeep/io.hpp"
+#include "store/check.hpp"
+#include "store/compaction.hpp"
+#include "store/version1/steps.hpp"
+#include "tensorkeep/text.hpp"
 
 namespace tensorkeep::store {
 namespace {
 
-KeptStep read_step(const Folder& folder, const StepFile& file) {
-  try {
-    std::string bytes = folder.read(file).value_or("");
-    Manifest manifest = parse_manifest(bytes);
-    return {file, std::move(bytes), std::move(manifest)};
-  } catch (const CorruptError& error) {
-    refuse_to_prune(file.step, error.description());
-  }
+[[noreturn]] void refuse(std::int64_t step, std::string_view why) {
+  throw CorruptError(fmt::format("pruning is refused, because step {} is damaged: {}", step, why),
+                     "Restore its files, save over it or discard it");
 }
 
-std::vector<KeptStep> steps_to_keep(const Folder& folder, const Retention& retention) {
-  const std::vector<StepFile> files = folder.step_files();
-  std::size_t last = retention.keep_last.value_or(retention.keep_best ? 1 : files.size());
-  std::vector<std::int64_t> best;
+std::set<std::int64_t> steps_to_keep(const Index& index, const Pruning& pruning) {
+  const std::vector<Step>& steps = index.steps;
+  const Retention& retention = pruning.retention;
+  std::size_t last = retention.keep_last.value_or(retention.keep_best ? 1 : steps.size());
+  std::set<std::int64_t> kept;
   if (const auto& rule = retention.keep_best) {
-    std::vector<StepInfo> steps;
-    for (const StepFile& file : files)
-      steps.push_back({file.step, read_step(folder, file).manifest.metrics});
-    best = ranked(steps, rule->metric, rule->goal);
-    best.resize(std::min(best.size(), rule->count));
+    const std::vector<std::int64_t> best = ranked(index, rule->metric, rule->goal);
+    for (std::size_t i = 0; i < std::min(best.size(), rule->count); ++i) kept.insert(best[i]);
     // A misspelled metric must not cost the whole run.
-    const auto has_metric = [&](const StepInfo& step) {
-      return step.metrics.contains(rule->metric);
-    };
-    if (std::ranges::none_of(steps, has_metric)) last = files.size();
+    const auto has_metric = [&](const Step& step) { return step.metrics.contains(rule->metric); };
+    if (std::ranges::none_of(steps, has_metric)) last = steps.size();
   }
-  std::vector<KeptStep> kept;
-  for (std::size_t i = 0; i < files.size(); ++i) {
-    if (files.size() - i <= last || std::ranges::count(best, files[i].step) > 0)
-      kept.push_back(read_step(folder, files[i]));
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    const std::int64_t number = steps[i].number;
+    const bool is_above =
+        number > steps.back().number || number > pruning.saved_step.value_or(number);
+    const bool is_unranked =
+        retention.keep_best && steps[i].version1 && !steps[i].version1->damage.empty();
+    if (steps.size() - i <= last || is_above || is_unranked) kept.insert(number);
   }
   return kept;
 }
 
-void require_data(const std::vector<KeptStep>& kept, const std::map<PackId, std::uint64_t>& sizes) {
-  for (const KeptStep& step : kept) {
-    for (const Location& location : step.manifest.locations()) {
-      const auto size = sizes.find(location.pack);
-      if (size != sizes.end() && location.offset + location.size <= size->second) continue;
-      refuse_to_prune(step.file.step,
-                      fmt::format("packs/{:016x}.pack is missing or truncated", location.pack));
-    }
-  }
-}
-
-std::uint64_t size_on_disk(const Folder& folder) {
+std::uint64_t stored_bytes(const Index& index) {
+  SizeCounter counter(index);
   std::uint64_t bytes = 0;
-  for (const auto& [pack, size] : folder.pack_sizes()) bytes += size;
-  for (const StepFile& file : folder.all_step_files()) {
-    bytes += folder.steps().status(Folder::name_of(file)).value_or(Directory::Status{}).size;
-  }
+  for (const Step& step : index.steps) bytes += counter.add(step);
   return bytes;
 }
 
-// Call it under the store's lock.
-void collect_packs(const Folder& folder) {
-  std::map<PackId, std::uint64_t> unused = folder.pack_sizes();
-  for (const StepFile& file : folder.step_files()) {
-    for (const PackId pack : read_step(folder, file).manifest.packs()) unused.erase(pack);
+/// One round of pruning, from one look at the store.
+class Pruner {
+ public:
+  Pruner(const Folder& folder, const Pruning& pruning)
+      : folder_(folder), pruning_(pruning), names_(folder.packs()->list()), index_(folder.read()) {
+    require_whole_index(folder, names_, *index_);
+    std::ranges::sort(names_);
+    const std::set<std::int64_t> kept = steps_to_keep(*index_, pruning);
+    Checker checker(folder, index_);
+    for (const Step& step : index_->steps) {
+      (kept.contains(step.number) ? report_.kept : report_.removed).push_back(step.number);
+      // The steps to go may be the good ones.
+      if (!kept.contains(step.number) || (!pruning.is_thorough && has_its_files(step))) continue;
+      if (const std::string cause = checker.damage_of(step); !cause.empty())
+        refuse(step.number, cause);
+    }
+    report_.bytes_before = stored_bytes(*index_);
   }
-  // Or a power loss could bring back a manifest, of this prune or a killed one, without its packs.
-  if (!unused.empty()) folder.steps().sync();
-  for (const auto& [pack, size] : unused) {
-    const std::string name = Folder::name_of(pack);
-    if (const auto unread = folder.packs().lock(name, Directory::Locking::TryExclusive))
-      folder.packs().remove(name);
+
+  PruneReport foresee() {
+    Index next = *index_;
+    remove_steps(next);
+    report_.bytes_after = bytes_after_compaction(folder_, next);
+    return report_;
   }
-  folder.steps().remove_abandoned();
-  folder.packs().remove_abandoned();
-}
+
+  PruneReport run(Writer& writer) {
+    if (index_->steps.empty() && names_.empty()) return report_;
+    const std::uint64_t fence = fence_past_abandoned();
+    const auto change = [&](Index& next) {
+      const bool moves_fence = std::exchange(next.fence, std::max(next.fence, fence)) < fence;
+      return remove_steps(next) || moves_fence;
+    };
+    IndexPtr index =
+        folder_.commit(index_->sequence > 0 ? index_ : folder_.read_for_writing(), change);
+    after(fmt::format("pruning removed {}, but could not free all their space",
+                      count_of(report_.removed.size(), "step")),
+          [&] {
+            remove_abandoned(*index);
+            index = compact(folder_, writer, index, ChainLimits::for_retention(pruning_.retention),
+                            pruning_.is_thorough);
+          });
+    report_.bytes_after = stored_bytes(*index);
+    return report_;
+  }
+
+ private:
+  /// It may have been saved after the listing.
+  bool is_present(const std::string& name) const {
+    return std::ranges::binary_search(names_, name) || folder_.packs()->status(name);
+  }
+
+  bool has_its_files(const Step& step) {
+    for (const Part& part : step.parts) {
+      for (const PackId& id : part.needs) {
+        if (complete_.contains(id)) continue;
+        for (std::size_t piece = 0; piece < piece_count(index_->packs.at(id)); ++piece) {
+          if (!is_present(piece_name(id, piece))) return false;
+        }
+        complete_.insert(id);
+      }
+    }
+    const auto has_pack = [&](const auto& pack) {
+      return is_present(version1::pack_name(pack.first));
+    };
+    return !step.version1 || (step.version1->damage.empty() &&
+                              std::ranges::all_of(step.version1->pack_sizes, has_pack));
+  }
+
+  /// Just those that were to go at the first look, and still are. A metric may have come since.
+  bool remove_steps(Index& next) {
+    const std::set<std::int64_t> kept = steps_to_keep(next, pruning_);
+    const std::set<std::int64_t> doomed(report_.removed.begin(), report_.removed.end());
+    const auto goes = [&](const Step& step) {
+      return doomed.contains(step.number) && !kept.contains(step.number) && index_->find(step);
+    };
+    const bool has_removed = std::erase_if(next.steps, goes) > 0;
+    std::erase_if(report_.removed, [&](std::int64_t number) { return next.find(number); });
+    report_.kept.clear();
+    for (const Step& step : next.steps) report_.kept.push_back(step.number);
+    return has_removed;
+  }
+
+  std::uint64_t fence_past_abandoned() const {
+    const auto long_ago = std::chrono::system_clock::now() - pruning_.patience;
+    std::uint64_t fence = 0;
+    for (const std::string& name : names_) {
+      const std::optional<PackId> id = pack_named(name);
+      if (id && !index_->packs.contains(*id) &&
+          std::chrono::sys_seconds(std::chrono::seconds(id->nonce >> 32)) <= long_ago)
+        fence = std::max(fence, id->born + 1);
+    }
+    return fence;
+  }
+
+  void remove_abandoned(const Index& index) const {
+    std::vector<std::string> abandoned;
+    std::ranges::copy_if(names_, std::back_inserter(abandoned), [&](const std::string& name) {
+      const std::optional<PackId> id = pack_named(name);
+      return id && id->born < index.fence && !index.packs.contains(*id) &&
+             !index_->packs.contains(*id);
+    });
+    // The index may be another's, who has not synced it yet.
+    if (!abandoned.empty()) folder_.steps().sync();
+    folder_.remove_packs(abandoned);
+    folder_.steps().remove_abandoned();
+    folder_.packs()->remove_abandoned();
+  }
+
+  const Folder& folder_;
+  const Pruning& pruning_;
+  std::vector<std::string> names_;  ///< Of packs/.
+  IndexPtr index_;
+  std::set<PackId> complete_;
+  PruneReport report_;
+};
 
 }  // namespace
 
-void refuse_to_prune(std::int64_t step, std::string_view why) {
-  throw CorruptError(fmt::format("pruning is refused, because step {} is damaged: {}", step, why),
-                     "Restore it, save over it or delete its file in steps/");
-}
-
-std::vector<std::int64_t> ranked(const std::vector<StepInfo>& steps, const std::string& metric,
-                                 Goal goal) {
+std::vector<std::int64_t> ranked(const Index& index, const std::string& metric, Goal goal) {
   std::multimap<double, std::int64_t> by_value;
-  for (const StepInfo& step : steps) {
+  for (const Step& step : index.steps) {
     const auto value = step.metrics.find(metric);
     if (value == step.metrics.end() || std::isnan(value->second)) continue;
-    by_value.emplace(goal == Goal::Min ? value->second : -value->second, step.step);
+    by_value.emplace(goal == Goal::Min ? value->second : -value->second, step.number);
   }
   std::vector<std::int64_t> order;
   for (const auto& [value, step] : by_value) order.push_back(step);
   return order;
 }
 
-PruneReport prune(const Folder& folder, const Retention& retention, bool dry_run) {
-  PruneReport report;
-  std::optional<Repack> repack;
-  {
-    const std::unique_ptr<Lock> lock = folder.lock();
-    std::vector<KeptStep> kept = steps_to_keep(folder, retention);
-    require_data(kept, folder.pack_sizes());
-    report.bytes_before = size_on_disk(folder);
-    std::set<StepFile> keep;
-    for (const KeptStep& step : kept) keep.insert(step.file);
-    for (const StepFile& file : folder.step_files()) {
-      auto& steps = keep.contains(file) ? report.kept : report.removed;
-      steps.push_back(file.step);
-    }
-    repack.emplace(folder, std::move(kept));
-    report.bytes_after = repack->expected_bytes();
-    if (dry_run) return report;
-    // Oldest first, so that a replaced manifest never outlives its replacement.
-    for (const StepFile& file : folder.all_step_files()) {
-      if (!keep.contains(file)) folder.steps().remove(Folder::name_of(file));
-    }
-    collect_packs(folder);
+std::uint64_t SizeCounter::add(const Step& step) {
+  std::uint64_t bytes = 0;
+  for (const Part& part : step.parts) {
+    for (const PackId& id : part.needs)
+      bytes += packs_.insert(id).second ? protected_size(index_.packs.at(id).size) : 0;
   }
-  if (repack->is_needed()) repack->run();
-  repack.reset();
-  const std::unique_ptr<Lock> lock = folder.lock();
-  collect_packs(folder);
-  report.bytes_after = size_on_disk(folder);
-  return report;
+  if (!step.version1) return bytes;
+  for (const auto& [pack, size] : step.version1->pack_sizes)
+    bytes += version1_packs_.insert(pack).second ? size : 0;
+  return bytes;
+}
+
+PruneReport prune(const Folder& folder, Writer& writer, const Pruning& pruning) {
+  Pruner pruner(folder, pruning);
+  return pruning.is_dry_run ? pruner.foresee() : pruner.run(writer);
 }
 
 }  // namespace tensorkeep::store

@@ -1,190 +1,214 @@
 #include "store/step_reader.hpp"
 
-#include <algorithm>
+#include <utility>
 
 #include <fmt/format.h>
 
-#include "formats/torch/pickle.hpp"
-#include "io/parallel.hpp"
-#include "tensorkeep/text.hpp"
-#include "value/views.hpp"
+#include "store/check.hpp"
+#include "store/chunked.hpp"
+#include "store/open_part.hpp"
+#include "store/version1/steps.hpp"
+#include "tensorkeep/context.hpp"
 
 namespace tensorkeep::store {
 namespace {
 
-/// Says which step to fall back on. That takes a search, so it is done once.
-class Fallback {
+class Removed : public PathError {
  public:
-  Fallback(Folder folder, StepFile damaged) : folder_(std::move(folder)), damaged_(damaged) {}
+  explicit Removed(const std::string& step)
+      : PathError("the step was removed or replaced while it was being read", step,
+                  std::errc::no_such_file_or_directory) {}
+};
 
-  [[noreturn]] void report(const CorruptError& error) {
+/// One save of a step, as the store changes around it.
+class ReadStep {
+ public:
+  ReadStep(FolderPtr folder, IndexPtr index, const Step& step)
+      : folder_(std::move(folder)), index_(std::move(index)), step_(step) {}
+
+  const Folder& folder() const { return *folder_; }
+  const IndexPtr& index() const { return index_; }
+  const Step& step() const { return step_; }
+
+  /// Throws if the step is no longer in it.
+  IndexPtr newest_index() const {
+    IndexPtr index = folder_->read();
+    const Step* now = index->find(step_);
+    if (!now || now->version1.has_value() != step_.version1.has_value())
+      throw Removed(folder_->label_of(step_.number));
+    return index;
+  }
+
+  /// Says which step to fall back on. That takes a search, so it is done once.
+  [[noreturn]] void report(const CorruptError& error) const {
     const std::scoped_lock lock(mutex_);
-    if (advice_.empty()) advice_ = search();
+    if (advice_.empty()) {
+      const std::optional<std::int64_t> good = newest_good_step(*folder_, step_.number);
+      advice_ =
+          good ? fmt::format("The newest good step is {}", *good) : "The store has no good step";
+    }
     CorruptError reported(error.description(), advice_);
-    reported.add_outer_place(fmt::format("step {}", damaged_.step));
+    reported.add_outer_place(fmt::format("step {}", step_.number));
     throw CorruptError(reported);
   }
 
  private:
-  std::string search() const {
-    StepChecker checker(folder_);
-    std::vector<StepFile> files = folder_.step_files();
-    for (; !files.empty(); files.pop_back()) {
-      if (files.back() != damaged_ && checker.damage_of(files.back()).empty()) {
-        return fmt::format("The newest good step is {}", files.back().step);
-      }
-    }
-    return "The store has no good step";
-  }
-
-  Folder folder_;
-  StepFile damaged_;
-  std::mutex mutex_;
-  std::string advice_;
+  FolderPtr folder_;
+  IndexPtr index_;
+  const Step& step_;
+  mutable std::mutex mutex_;
+  mutable std::string advice_;
 };
 
-class ChunkedStorage final : public Storage {
+using ReadStepPtr = std::shared_ptr<const ReadStep>;
+
+/// In a bucket, and on some network file systems, a file that is removed or repaired fails its
+/// readers. This opens the part again, where the newest index has it.
+class FollowedPart {
  public:
-  ChunkedStorage(std::shared_ptr<const OpenStep> step, std::size_t key,
-                 std::shared_ptr<Fallback> fallback)
-      : step_(std::move(step)),
-        stored_(step_->manifest.storages[key]),
-        fallback_(std::move(fallback)) {}
+  FollowedPart(ReadStepPtr step, std::string name)
+      : step_(std::move(step)), name_(std::move(name)) {
+    part_ = open(step_->index());
+  }
 
-  std::uint64_t size() const override { return stored_.size; }
-  Access access() const override { return step_->packs.access(); }
+  std::shared_ptr<const OpenPart> current() {
+    const std::scoped_lock lock(mutex_);
+    return part_;
+  }
 
-  void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    while (!out.empty()) {
-      const std::size_t index = offset / kChunkSize;
-      const std::uint64_t skip = offset % kChunkSize;
-      const std::size_t count =
-          std::min<std::uint64_t>(out.size(), stored_.chunk_size(index) - skip);
-      if (count == stored_.chunk_size(index)) {
-        decode(index, out.first(count));
-      } else {
-        std::copy_n(whole_chunk(index) + skip, count, out.data());
+  void decode(std::size_t key, std::size_t index, std::span<std::byte> out) {
+    for (bool is_reopened = false;;) {
+      const std::shared_ptr<const OpenPart> part = current();
+      try {
+        return part->decode(key, index, out);
+      } catch (const CorruptError& error) {
+        if (!reopen(part) && std::exchange(is_reopened, true)) step_->report(error);
+      } catch (const std::filesystem::filesystem_error&) {
+        if (!reopen(part) && std::exchange(is_reopened, true)) throw;
       }
-      offset += count;
-      out = out.subspan(count);
     }
   }
 
  private:
-  void decode(std::size_t index, std::span<std::byte> out) const {
-    try {
-      step_->packs.decode(stored_.chunks[index].record, stored_.chunks[index].base, out);
-    } catch (const CorruptError& error) {
-      if (!fallback_) throw;
-      fallback_->report(error);
+  const Part& part_in(const Index& index) const {
+    const Part* part = index.find(step_->step())->part(name_);
+    if (!part) throw CorruptError("it lacks the part " + in_quotes(name_));
+    return *part;
+  }
+
+  std::shared_ptr<const OpenPart> open(IndexPtr index) const {
+    for (;;) {
+      const PackId tried = part_in(*index).pack;
+      try {
+        return std::make_shared<OpenPart>(step_->folder(), *index, part_in(*index));
+      } catch (const CorruptError& error) {
+        index = step_->newest_index();
+        if (part_in(*index).pack == tried) step_->report(error);
+      } catch (const std::filesystem::filesystem_error&) {
+        index = step_->newest_index();
+        if (part_in(*index).pack == tried) throw;
+      }
     }
   }
 
-  // A strided read comes in many small pieces, so each thread keeps its last chunk.
-  const std::byte* whole_chunk(std::size_t index) const {
-    thread_local std::pair<std::uint64_t, std::size_t> held{0, 0};
-    thread_local std::vector<std::byte> bytes;
-    if (held != std::pair(id_, index)) {
-      held = {0, 0};
-      bytes.resize(stored_.chunk_size(index));
-      decode(index, bytes);
-      held = {id_, index};
+  /// Returns whether it has moved.
+  bool reopen(const std::shared_ptr<const OpenPart>& failed) {
+    const std::scoped_lock lock(mutex_);
+    if (part_ == failed) {
+      const std::shared_ptr<const OpenPart> part = open(step_->newest_index());
+      const auto size_of = &StoredStorage::size;
+      const auto exact_of = &StoredStorage::rounding_of;
+      if (!std::ranges::equal(part->storages(), part_->storages(), {}, size_of, size_of) ||
+          !std::ranges::equal(part->storages(), part_->storages(), {}, exact_of, exact_of))
+        throw Removed(step_->folder().label_of(step_->step().number));
+      part_ = part;
     }
-    return bytes.data();
+    return part_->id() != failed->id();
   }
 
-  static std::uint64_t next_id() {
-    static std::atomic<std::uint64_t> last = 0;
-    return ++last;
-  }
-
-  std::shared_ptr<const OpenStep> step_;
-  const StoredStorage& stored_;
-  std::shared_ptr<Fallback> fallback_;
-  std::uint64_t id_ = next_id();
+  ReadStepPtr step_;
+  std::string name_;
+  std::mutex mutex_;
+  std::shared_ptr<const OpenPart> part_;
 };
 
-File parse_step(const std::shared_ptr<const OpenStep>& step,
-                const std::shared_ptr<Fallback>& fallback) {
-  const std::vector<StoredStorage>& storages = step->manifest.storages;
-  const SourcePtr pickle =
-      storage_source(std::make_shared<ChunkedStorage>(step, storages.size() - 1, nullptr));
-  Cursor input(*pickle);
-  File file{.format = Format::Store, .has_checksums = true, .size = step->bytes.size()};
-  for (const Location& location : step->manifest.locations()) file.size += location.size;
-  const auto open_storage = [&](const std::string& key, std::uint64_t size, auto /*count*/) {
-    const std::size_t index = std::strtoull(key.c_str(), nullptr, 10);
-    if (key != std::to_string(index) || index >= storages.size() || storages[index].size < size) {
-      throw CorruptError("its manifest lacks the storage " + in_quotes(key));
-    }
-    return slice(std::make_shared<ChunkedStorage>(step, index, fallback), 0, size);
-  };
-  file.graph.set_root(read_torch_pickle(input, file.graph, {.open_storage = open_storage}));
+File load_part(const ReadStepPtr& step, const std::string& name) {
+  const auto followed = std::make_shared<FollowedPart>(step, name);
+  const std::shared_ptr<const OpenPart> part = followed->current();
+  File file = parse_value(
+      std::make_shared<Chunked>(Chunked{{part->storages().begin(), part->storages().end()},
+                                        part->access(),
+                                        std::bind_front(&FollowedPart::decode, followed)}));
+  file.size = step->step().part(name)->read_bytes;
   return file;
+}
+
+File load_version1(const ReadStepPtr& step) {
+  const auto reporting = [step](const auto& action) {
+    try {
+      return action();
+    } catch (const CorruptError& error) {
+      step->newest_index();
+      step->report(error);
+    }
+  };
+  const Folder& folder = step->folder();
+  const version1::OpenStep opened =
+      reporting([&] { return version1::open_step(folder.steps(), *folder.packs(), step->step()); });
+  Chunked chunked = opened.value;
+  chunked.decode = [reporting, decode = opened.value.decode](auto... arguments) {
+    reporting([&] { decode(arguments...); });
+  };
+  File file = parse_value(std::make_shared<Chunked>(std::move(chunked)));
+  file.size = opened.stored_bytes;
+  return file;
+}
+
+dcp::Checkpoint as_distributed(const ReadStepPtr& step) {
+  if (!step->step().part(dcp::kCatalogName)) {
+    throw FormatError(fmt::format("step {} is not a distributed checkpoint", step->step().number),
+                      "Load it with the store's own load");
+  }
+  const File file = load_part(step, dcp::kCatalogName);
+  const auto* text = file.root().as<Tensor>();
+  if (!text || !text->storage) throw CorruptError("its catalog is malformed");
+  dcp::Catalog catalog = dcp::read_catalog(*storage_source(text->storage), true);
+  if (catalog.is_stock) throw CorruptError("its catalog is malformed");
+  // The catalogs of two steps are often the same.
+  catalog.checksum ^= static_cast<std::uint32_t>(step->step().id);
+  return {.catalog = std::move(catalog), .open_value = std::bind_front(load_part, step)};
+}
+
+/// If the step is replaced meanwhile, or the latest is pruned, it takes the new one.
+template <class Open>
+auto open_newest(const FolderPtr& folder, std::optional<std::int64_t> number, const Open& open) {
+  for (;;) {
+    const IndexPtr index = folder->read();
+    try {
+      return open(std::make_shared<ReadStep>(folder, index, require_step(*folder, *index, number)));
+    } catch (const Removed&) {
+      continue;
+    }
+  }
 }
 
 }  // namespace
 
-std::optional<OpenStep> open_step(const Folder& folder, const StepFile& file) {
-  for (std::optional<std::string> bytes = folder.read(file); bytes;) {
-    OpenStep step{*bytes, parse_manifest(*bytes)};
-    bool is_whole = true;
-    for (const PackId pack : step.manifest.packs()) is_whole &= step.packs.add(folder, pack);
-    // Pruning may have moved its data since the manifest was read.
-    if (!is_whole) bytes = folder.read(file);
-    if (bytes == step.bytes) return step;
-  }
-  return std::nullopt;
+File load_step(const FolderPtr& folder, std::optional<std::int64_t> number) {
+  return open_newest(folder, number, [](const ReadStepPtr& read) {
+    const Step& step = read->step();
+    File file = step.version1   ? load_version1(read)
+                : step.part("") ? load_part(read, "")
+                                : dcp::merge(as_distributed(read), true);
+    file.format = Format::Store;
+    file.version = fmt::format("{}-{:x}", step.number, step.id);
+    file.step = step.number;
+    return file;
+  });
 }
 
-File load_step(const Folder& folder, std::optional<std::int64_t> step) {
-  for (;;) {
-    const std::vector<StepFile> files = folder.step_files();
-    const auto file = step ? std::ranges::find(files, *step, &StepFile::step)
-                           : files.end() - (files.empty() ? 0 : 1);
-    if (file == files.end()) {
-      throw PathError(step ? "the store has no such step" : "the store has no steps",
-                      folder.label_of(step), std::errc::no_such_file_or_directory);
-    }
-    const auto fallback = std::make_shared<Fallback>(folder, *file);
-    try {
-      std::optional<OpenStep> opened = open_step(folder, *file);
-      if (!opened) continue;
-      File parsed = parse_step(std::make_shared<OpenStep>(std::move(*opened)), fallback);
-      // Pruning rewrites a manifest under its old name, and a new save gets another.
-      parsed.version = Folder::name_of(*file);
-      parsed.step = file->step;
-      return parsed;
-    } catch (const CorruptError& error) {
-      fallback->report(error);
-    }
-  }
-}
-
-std::string StepChecker::damage_of(const StepFile& file) {
-  try {
-    const std::optional<OpenStep> step = open_step(folder_, file);
-    if (!step) return "";
-    const std::set<Location> all = step->manifest.locations();
-    std::vector<Location> unread;
-    std::ranges::copy_if(all, std::back_inserter(unread),
-                         [&](const Location& at) { return !verdicts_.contains(at); });
-    std::vector<std::string> found(unread.size());
-    parallel_for(unread.size(), worker_count(step->packs.access()),
-                 [&](std::size_t i, Buffer& /*buffer*/) {
-                   try {
-                     step->packs.read(unread[i]);
-                   } catch (const CorruptError& error) {
-                     found[i] = error.description();
-                   }
-                 });
-    for (std::size_t i = 0; i < unread.size(); ++i) verdicts_[unread[i]] = std::move(found[i]);
-    const auto damaged =
-        std::ranges::find_if(all, [&](const Location& at) { return !verdicts_[at].empty(); });
-    return damaged == all.end() ? "" : verdicts_[*damaged];
-  } catch (const CorruptError& error) {
-    return error.description();
-  }
+dcp::Checkpoint open_distributed(const FolderPtr& folder, std::optional<std::int64_t> number) {
+  return open_newest(folder, number, as_distributed);
 }
 
 }  // namespace tensorkeep::store

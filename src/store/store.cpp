@@ -5,20 +5,21 @@
 #include <algorithm>
 #include <future>
 #include <mutex>
+#include <utility>
 
 #include <fmt/format.h>
 
 #include "io/parallel.hpp"
 #include "io/snapshot.hpp"
-#include "store/prune.hpp"
+#include "store/check.hpp"
+#include "store/client.hpp"
+#include "store/copy.hpp"
 #include "store/step_reader.hpp"
-#include "store/step_writer.hpp"
 #include "tensorkeep/context.hpp"
-#include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
 
-using store::StepFile;
+using store::IndexPtr;
 
 namespace {
 
@@ -29,19 +30,21 @@ Retention checked(Retention retention) {
   return retention;
 }
 
-void take_snapshot(std::vector<store::NewStorage>& storages) {
+void take_snapshot(store::NewValue& value) {
   std::vector<StoragePtr> bytes;
-  for (const store::NewStorage& storage : storages) bytes.push_back(storage.bytes);
+  for (const store::NewStorage& storage : value) bytes.push_back(storage.bytes);
   bytes = snapshot(bytes);
-  for (std::size_t i = 0; i < storages.size(); ++i) storages[i].bytes = bytes[i];
+  for (std::size_t i = 0; i < value.size(); ++i) value[i].bytes = bytes[i];
 }
 
 }  // namespace
 
+/// Orders the calls on one object.
 class Store::State {
  public:
   State(DirectoryPtr folder, Retention retention)
-      : retention_(checked(std::move(retention))), folder_(std::move(folder)) {}
+      : client_(std::make_shared<store::Client>(std::move(folder), checked(std::move(retention)))) {
+  }
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() {
@@ -49,11 +52,22 @@ class Store::State {
     if (pending_) pending_->wait();
   }
 
-  /// The folder, once the background save is done.
-  const store::Folder& ready() {
+  /// Once the background save is done.
+  std::shared_ptr<store::Client> ready() {
     const std::unique_lock lock = hold();
     finish();
-    return folder_;
+    return client_;
+  }
+
+  /// Runs `action` then. Its errors name the store.
+  template <class Action>
+  auto with_client(const Action& action) {
+    const std::shared_ptr<store::Client> client = ready();
+    return in_file(client->folder->label_of(std::nullopt), [&] { return action(*client); });
+  }
+
+  IndexPtr index() {
+    return with_client([](store::Client& client) { return client.folder->read(); });
   }
 
   void settle() {
@@ -71,17 +85,19 @@ class Store::State {
     const auto saved = [](State* state) { state->is_saving_ = false; };
     const std::unique_ptr<State, decltype(saved)> saving(this, saved);
     is_saving_ = true;
-    if (!options.background) return write(step, checked_storages(step, graph, options), options);
+    if (!options.background) return client_->save(step, store::flatten(graph), options);
     pending_ = std::make_unique<std::shared_future<void>>(
-        std::async(std::launch::async, prepare(step, graph, options)));
+        std::async(std::launch::async, prepare(client_, step, graph, options)));
   }
 
-  std::function<void()> prepare(std::int64_t step, const Graph& graph,
-                                const SaveOptions& options) const {
-    std::vector<store::NewStorage> storages = checked_storages(step, graph, options);
-    take_snapshot(storages);
-    return [this, step, options, storages = std::move(storages)]() mutable {
-      write(step, std::exchange(storages, {}), options);
+  static std::function<void()> prepare(const std::shared_ptr<store::Client>& client,
+                                       std::int64_t step, const Graph& graph,
+                                       const SaveOptions& options) {
+    client->check(step, options);
+    store::NewValue value = store::flatten(graph);
+    take_snapshot(value);
+    return [client, step, options, value = std::move(value)]() mutable {
+      client->save(step, std::exchange(value, {}), options);
     };
   }
 
@@ -91,6 +107,8 @@ class Store::State {
     if (owner_.exchange(::getpid()) != ::getpid()) {
       [[maybe_unused]] const auto* abandoned = pending_.release();
       std::construct_at(&mutex_);
+      auto own = std::make_shared<store::Client>(client_->folder->root(), client_->retention);
+      std::construct_at(&client_, std::move(own));
     }
     return std::unique_lock(mutex_);
   }
@@ -104,26 +122,7 @@ class Store::State {
     std::exchange(pending_, nullptr)->get();
   }
 
-  std::vector<store::NewStorage> checked_storages(std::int64_t step, const Graph& graph,
-                                                  const SaveOptions& options) const {
-    folder_.require_locks();
-    store::check_writable(folder_, step, options);
-    return store::flatten(graph);
-  }
-
-  void write(std::int64_t step, const std::vector<store::NewStorage>& storages,
-             const SaveOptions& options) const {
-    // With one step kept, pruning would have to undo every difference.
-    const bool use_differences = retention_.keep_last != 1U || retention_.keep_best;
-    in_file(folder_.label_of(step), [&] {
-      store::write_step(folder_, step, storages, options, use_differences);
-      if (!retention_.keep_last && !retention_.keep_best) return;
-      with_context([] { return "it is saved"; }, [&] { store::prune(folder_, retention_, false); });
-    });
-  }
-
-  Retention retention_;
-  store::Folder folder_;
+  std::shared_ptr<store::Client> client_;
   std::atomic<pid_t> owner_ = ::getpid();
   std::recursive_mutex mutex_;
   bool is_saving_ = false;
@@ -147,86 +146,83 @@ void Store::save(std::int64_t step, const Graph& graph, const SaveOptions& optio
 
 std::function<void()> Store::prepare(std::int64_t step, const Graph& graph,
                                      const SaveOptions& options) const {
-  wait();
-  return state_->prepare(step, graph, options);
+  return State::prepare(state_->ready(), step, graph, options);
 }
 
 File Store::load(std::optional<std::int64_t> step) const {
-  return store::load_step(state_->ready(), step);
+  return store::load_step(state_->ready()->folder, step);
 }
 
 std::vector<std::int64_t> Store::steps() const {
+  const IndexPtr index = state_->index();
   std::vector<std::int64_t> steps;
-  for (const StepFile& file : state_->ready().step_files()) steps.push_back(file.step);
+  for (const store::Step& step : index->steps) steps.push_back(step.number);
   std::ranges::sort(steps);
   return steps;
 }
 
 std::vector<StepInfo> Store::log() const {
-  const store::Folder& folder = state_->ready();
+  const IndexPtr index = state_->index();
   std::vector<StepInfo> steps;
-  std::set<store::Location> counted;
-  for (const StepFile& file : folder.step_files()) {
-    const std::optional<std::string> bytes = folder.read(file);
-    if (!bytes) continue;
-    StepInfo& step = steps.emplace_back(StepInfo{.step = file.step, .stored_bytes = bytes->size()});
-    try {
-      const store::Manifest manifest = store::parse_manifest(*bytes);
-      step.metrics = manifest.metrics;
-      step.logical_bytes = manifest.logical_bytes();
-      for (const store::Location& location : manifest.locations()) {
-        if (counted.insert(location).second) step.stored_bytes += location.size;
-      }
-    } catch (const CorruptError& error) {
-      step.damage = error.description();
-    }
+  store::SizeCounter counter(*index);
+  for (const store::Step& step : index->steps) {
+    steps.push_back({step.number, step.metrics, step.plain_bytes(), counter.add(step),
+                     step.version1 ? step.version1->damage : ""});
   }
   return steps;
 }
 
 std::optional<std::int64_t> Store::best(const std::string& metric, Goal goal) const {
-  const std::vector<StepInfo> steps = log();
-  for (const StepInfo& step : steps) {
-    if (!step.damage.empty())
-      throw CorruptError(
-          fmt::format("the best step is unknown, because of step {}: {}", step.step, step.damage));
+  const IndexPtr index = state_->index();
+  for (const store::Step& step : index->steps) {
+    if (!step.version1 || step.version1->damage.empty()) continue;
+    throw CorruptError(fmt::format("the best step is unknown, because of step {}: {}", step.number,
+                                   step.version1->damage));
   }
-  const std::vector<std::int64_t> order = store::ranked(steps, metric, goal);
+  const std::vector<std::int64_t> order = store::ranked(*index, metric, goal);
   return order.empty() ? std::nullopt : std::optional(order.front());
 }
 
+void Store::annotate(std::int64_t step, const Metrics& metrics) {
+  state_->with_client(
+      [&](store::Client& client) { store::annotate(*client.folder, {{step, metrics}}); });
+}
+
+std::vector<std::int64_t> Store::discard_after(std::int64_t step) {
+  return state_->with_client(
+      [&](store::Client& client) { return store::discard_after(*client.folder, step); });
+}
+
 std::vector<StepDamage> Store::verify(std::optional<std::int64_t> step) const {
-  const store::Folder& folder = state_->ready();
-  if (step && !folder.find(*step)) load(step);
-  store::StepChecker checker(folder);
-  std::vector<StepDamage> found;
-  for (const StepFile& file : folder.step_files()) {
-    std::string cause = step.value_or(file.step) == file.step ? checker.damage_of(file) : "";
-    if (!cause.empty()) found.push_back({file.step, std::move(cause)});
-  }
-  return found;
+  return store::verify(*state_->ready()->folder, step);
+}
+
+RepairReport Store::repair() {
+  return state_->with_client([](store::Client& client) { return store::repair(*client.folder); });
 }
 
 PruneReport Store::prune(const Retention& retention, bool dry_run) {
-  const store::Folder& folder = state_->ready();
-  const PruneReport plan = store::prune(folder, checked(retention), true);
-  // A save has just checked its own data. Here nothing has, and the steps to go may be the good
-  // ones.
-  store::StepChecker checker(folder);
-  for (const StepFile& file : folder.step_files()) {
-    const std::string cause =
-        std::ranges::count(plan.kept, file.step) > 0 ? checker.damage_of(file) : "";
-    if (!cause.empty()) store::refuse_to_prune(file.step, cause);
-  }
-  return dry_run ? plan : store::prune(folder, retention, false);
+  return state_->with_client([&](store::Client& client) {
+    return store::prune(
+        *client.folder, client.writer,
+        {.retention = checked(retention), .is_thorough = true, .is_dry_run = dry_run});
+  });
 }
+
+CopyReport Store::copy_from(const Store& source, std::optional<std::int64_t> step, bool overwrite) {
+  const std::shared_ptr<store::Client> client = state_->ready();
+  return store::copy_steps(*source.state_->ready()->folder, *client->folder, client->writer, step,
+                           overwrite);
+}
+
+std::shared_ptr<store::Client> Store::client() const { return state_->ready(); }
 
 void Store::wait() const { state_->ready(); }
 
 void Store::settle() const { state_->settle(); }
 
 void Store::close() {
-  wait();
+  state_->ready()->writer.forget();
   release_snapshot_memory();
 }
 

@@ -25,7 +25,8 @@ endif()
 find_package(GTest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(tensorkeep_tests ${sources})
-target_link_libraries(tensorkeep_tests PRIVATE tensorkeep::tensorkeep tensorkeep_internals GTest::gtest_main)
+target_link_libraries(tensorkeep_tests PRIVATE tensorkeep::tensorkeep tensorkeep_internals tensorkeep::hwy
+  GTest::gtest_main)
 
 enable_testing()
 add_test(NAME core COMMAND tensorkeep_tests --gtest_brief=1)

@@ -11,6 +11,7 @@
 #include <random>
 
 #include "io/posix/platform.hpp"
+#include "store/client.hpp"
 #include "support.hpp"
 #include "system_calls.hpp"
 #include "tensorkeep/store.hpp"
@@ -97,9 +98,11 @@ TEST_F(Crash, EachFailedCallLeavesAStoreSound) {
     try {
       const SystemCallHook hook([&](auto, auto) { return calls++ == failing ? ENOSPC : 0; });
       store.save(2, value_at(2));
-    } catch (const fs::filesystem_error&) {
+    } catch (const fs::filesystem_error& error) {
       calls = failing + 2;
       ++failures;
+      const bool is_saved = store.steps().back() == 2;
+      EXPECT_TRUE(!is_saved || cause_of(error).find("saved") != std::string::npos) << error.what();
     }
     expect_sound(path, 1);
     store.save(3, value_at(3));
@@ -135,7 +138,9 @@ TEST_F(Crash, KillsLoseNoCommittedStep) {
     expect_sound(folder(), committed);
   }
   EXPECT_GT(committed, 50);
-  Store(folder()).prune({.keep_last = 1});
+  store::Client client(local_directory(folder()), {});
+  store::prune(*client.folder, client.writer,
+               {.retention = {1}, .is_thorough = true, .patience = {}});
   EXPECT_LE(
       std::ranges::count_if(fs::directory_iterator(folder() / "packs"),
                             [](const auto& entry) { return entry.path().extension() == ".pack"; }),

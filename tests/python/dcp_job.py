@@ -97,10 +97,32 @@ def resume(checkpoint, reference, options):
         assert job.steps == 3
 
 
+def save_steps(folder, reference, options):
+    job, store = Job(0), tk.Store(folder, keep_last=2, storage_options=options)
+    for step in (1, 2):
+        job.train()
+        tk.dcp.save({"job": job}, store=store, step=step, metrics={"loss": 1 / step})
+    job.train()
+    whole = job.whole()
+    if dist.get_rank() == 0:
+        tk.save(whole, reference)
+    future = tk.dcp.async_save({"job": job}, store=store, step=3)
+    job.train()
+    future.result()
+
+
+def resume_step(folder, reference, options):
+    job, store = Job(1), tk.Store(folder, keep_last=2, storage_options=options)
+    tk.dcp.load({"job": job}, store=store)
+    assert tk.digest(job.whole()) == tk.digest(tk.load(reference))
+    job.train()
+    tk.dcp.save({"job": job}, store=store, step=job.steps)
+
+
 if __name__ == "__main__":
     action, checkpoint, reference, options = sys.argv[1:]
     dist.init_process_group("gloo")
-    {"save": save, "die": die, "resume": resume}[action](checkpoint, reference, json.loads(options))
+    globals()[action](checkpoint, reference, json.loads(options))
     dist.destroy_process_group()
     # Gloo's threads may still hold a tensor, and abort if they free it while Python shuts down.
     os._exit(0)

@@ -11,7 +11,7 @@ class Proxy(socketserver.ThreadingTCPServer):
     """Attributes may be changed while it runs.
 
     delay: Seconds added to each request.
-    rate: Bytes a second that one connection may download, or None.
+    rate: Bytes a second that one connection may carry in each direction, or None.
     cut: Called with the direction ("up" or "down") and each piece. True drops the connection.
     downloaded: Bytes so far.
     """
@@ -58,9 +58,9 @@ class Connection(socketserver.BaseRequestHandler):
                 elif direction == "down":
                     self.is_new_request = True
                     proxy.downloaded += len(data)
-                    if proxy.rate:
-                        due = max(due, time.monotonic() - 0.002) + len(data) / proxy.rate
-                        time.sleep(max(0, due - time.monotonic()))
+                if proxy.rate:
+                    due = max(due, time.monotonic() - 0.002) + len(data) / proxy.rate
+                    time.sleep(max(0, due - time.monotonic()))
                 target.sendall(data)
         for end in (source, target):
             with contextlib.suppress(OSError):

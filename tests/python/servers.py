@@ -6,12 +6,13 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 
 import s3fs
 
-from support import BIN, ROOT, child_environment, unavailable
+from support import BIN, HERE, ROOT, child_environment, unavailable
 
 WEED = ROOT / ".venv-s3" / "bin" / "weed"
 
@@ -118,3 +119,13 @@ def s3_server(folder):
 
     with running(command, folder / "log", is_ready, cwd=folder):
         yield server
+
+
+def torchrun(ranks, action, checkpoint, reference, options):
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *("--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}", HERE / "dcp_job.py"),
+        *(action, checkpoint, reference, json.dumps(options)),
+    ]
+    environment = child_environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)

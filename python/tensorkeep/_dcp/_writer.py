@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import io
 import itertools
 import os
@@ -46,7 +47,78 @@ class InFolder:
         return _files.resolve_now(self._path, self._options)
 
 
-class StorageWriter(InFolder, dcp.StorageWriter):
+class ShardWriter(dcp.StorageWriter):
+    """Each rank writes one shard, and the coordinator then commits them with their catalog."""
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise ValueError("use_collectives=False leaves no one step that commits a checkpoint")
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return plan
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        if not plan.items:
+            return finished([])
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        with naming_file(self._name()):
+            values = [_savable(item, planner.resolve_data(item)) for item in plan.items]
+            places = [_core.PiecePlace(item.index.fqn, _offsets(item)) for item in plan.items]
+            shard, receipt = self._write_shard(rank, places, capture(values))
+        results = []
+        for item, value in zip(plan.items, values, strict=True):
+            if isinstance(value, bytes):
+                results.append(WriteResult(item.index, len(value), (shard, None, receipt)))
+            else:
+                # A planner may cast a tensor without saying so in its plan.
+                dtype = dtype_name(value.dtype)
+                results.append(
+                    WriteResult(item.index, value.numel() * value.itemsize, (shard, dtype, receipt))
+                )
+        return finished(results)
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        shards, receipts = {}, {}
+        dtypes: dict[str, str | None] = {}
+        for result in itertools.chain(*results):
+            key, (shard, dtype, receipt) = result.index.fqn, result.storage_data
+            shards[key, tuple(result.index.offset or ())] = shard
+            receipts[shard] = receipt
+            if dtypes.setdefault(key, dtype) != dtype:
+                raise UnsavableError(f"the ranks differ on the dtype of {key!r}", file=self._name())
+        paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
+        entries = metadata.state_dict_metadata
+        items = []
+        # The paths are in the state dict's order, and the entries in that of the ranks.
+        for key in filter(entries.__contains__, dict.fromkeys([*paths, *entries])):
+            entry, path = entries[key], paths[key] if isinstance(paths.get(key), tuple) else ()
+            if isinstance(entry, described.TensorStorageMetadata):
+                chunks = [
+                    _core.Chunk(shards[key, tuple(c.offsets)], c.offsets, c.sizes)
+                    for c in entry.chunks
+                ]
+                items.append(_core.Item(key, path, dtypes[key], entry.size, chunks))
+            else:
+                items.append(
+                    _core.Item(key, path, None, (), [_core.Chunk(shards[key, ()], (), ())])
+                )
+        with naming_file(self._name()):
+            self._commit(items, list(receipts.values()))
+
+    @abc.abstractmethod
+    def _name(self) -> str: ...
+
+    @abc.abstractmethod
+    def _write_shard(
+        self, rank: int, places: list[_core.PiecePlace], values: _core.Node
+    ) -> tuple[str, bytes]:
+        """Returns the shard's name, and what else the coordinator must know of it."""
+
+    @abc.abstractmethod
+    def _commit(self, items: list[_core.Item], receipts: list[bytes]) -> None: ...
+
+
+class StorageWriter(InFolder, ShardWriter):
     """Writes one checksummed safetensors file for each rank, and then the metadata.
 
     A checkpoint that is in the folder stays whole until that last step, and is then removed.
@@ -79,13 +151,6 @@ class StorageWriter(InFolder, dcp.StorageWriter):
         super().__init__(path, storage_options)
         self._may_overwrite = overwrite
 
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        if not kwargs.get("use_collectives", True):
-            raise ValueError("use_collectives=False leaves no one step that commits a checkpoint")
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
-
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         # No rank has begun to write yet.
         if not self._may_overwrite and self._folder().child(".metadata").status():
@@ -93,52 +158,13 @@ class StorageWriter(InFolder, dcp.StorageWriter):
         self._old_shards = _core.list_shards(self._folder())
         return plans
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        if not plan.items:
-            return finished([])
-        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        with naming_file(self._name()):
-            values = [_savable(item, planner.resolve_data(item)) for item in plan.items]
-            places = [_core.PiecePlace(item.index.fqn, _offsets(item)) for item in plan.items]
-            shard = _core.write_shard(self._folder(), rank, places, capture(values))
-        results = []
-        for item, value in zip(plan.items, values, strict=True):
-            if isinstance(value, bytes):
-                results.append(WriteResult(item.index, len(value), (shard, None)))
-            else:
-                # A planner may cast a tensor without saying so in its plan.
-                dtype = dtype_name(value.dtype)
-                results.append(
-                    WriteResult(item.index, value.numel() * value.itemsize, (shard, dtype))
-                )
-        return finished(results)
+    def _write_shard(
+        self, rank: int, places: list[_core.PiecePlace], values: _core.Node
+    ) -> tuple[str, bytes]:
+        return _core.write_shard(self._folder(), rank, places, values), b""
 
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        shards = {}
-        dtypes: dict[str, str | None] = {}
-        for result in itertools.chain(*results):
-            key, (shard, dtype) = result.index.fqn, result.storage_data
-            shards[key, tuple(result.index.offset or ())] = shard
-            if dtypes.setdefault(key, dtype) != dtype:
-                raise UnsavableError(f"the ranks differ on the dtype of {key!r}", file=self._name())
-        paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
-        entries = metadata.state_dict_metadata
-        items = []
-        # The paths are in the state dict's order, and the entries in that of the ranks.
-        for key in filter(entries.__contains__, dict.fromkeys([*paths, *entries])):
-            entry, path = entries[key], paths[key] if isinstance(paths.get(key), tuple) else ()
-            if isinstance(entry, described.TensorStorageMetadata):
-                chunks = [
-                    _core.Chunk(shards[key, tuple(c.offsets)], c.offsets, c.sizes)
-                    for c in entry.chunks
-                ]
-                items.append(_core.Item(key, path, dtypes[key], entry.size, chunks))
-            else:
-                items.append(
-                    _core.Item(key, path, None, (), [_core.Chunk(shards[key, ()], (), ())])
-                )
-        with naming_file(self._name()):
-            _core.commit_shards(self._folder(), items, self._old_shards)
+    def _commit(self, items: list[_core.Item], receipts: list[bytes]) -> None:
+        _core.commit_shards(self._folder(), items, self._old_shards)
 
 
 def _offsets(item: dcp.WriteItem) -> tuple[int, ...]:

@@ -24,8 +24,6 @@ SourcePtr open_descriptor(int descriptor, const std::filesystem::path& name);
 std::unique_ptr<Sink> open_sink(const std::filesystem::path& path,
                                 Directory::Creation creation = Directory::Creation::Replace);
 
-std::unique_ptr<Lock> lock_file(const std::filesystem::path& path, Directory::Locking locking);
-
 /// A file with no name in the system's folder for temporary files.
 platform::Descriptor create_scratch_file();
 

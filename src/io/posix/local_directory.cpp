@@ -29,7 +29,7 @@ class LocalDirectory final : public Directory {
   std::string identity() const override { return fs::weakly_canonical(fs::absolute(here())); }
 
   Guarantees guarantees() const override {
-    return {.replaces_atomically = true, .creates_exclusively = true, .has_locks = true};
+    return {.replaces_atomically = true, .creates_exclusively = true};
   }
 
   std::vector<std::string> list() const override {
@@ -87,10 +87,6 @@ class LocalDirectory final : public Directory {
       const bool is_temporary = entry.path().filename().string().starts_with(kTemporaryPrefix);
       if (is_temporary && entry.last_write_time(gone) < long_ago && !gone) fs::remove(entry, gone);
     }
-  }
-
-  std::unique_ptr<Lock> lock(const std::string& name, Locking locking) const override {
-    return lock_file(path_ / name, locking);
   }
 
  private:

@@ -7,13 +7,11 @@
 #include <cstring>
 #include <memory>
 #include <new>
-#include <vector>
 
 #define ZSTD_STATIC_LINKING_ONLY  // For the name of one parameter.
 #include <zstd.h>
 
 #include "base/little_endian.hpp"
-#include "value/views.hpp"
 
 // The loops over words are written to be vectorized. On x86-64 they are compiled for AVX2 as well,
 // and chosen at start-up, which is too early for the sanitizers.
@@ -32,19 +30,15 @@ enum class Transform : std::uint8_t { None, Rotate, Subtract };
 constexpr std::uint8_t kRotated = 1;
 constexpr std::uint8_t kDifference = 2;
 
-template <class Word>
-Word load(const std::byte* layout, std::size_t i) {
-  Word word;
-  std::memcpy(&word, layout + i * sizeof word, sizeof word);
-  return word;
-}
+/// Rotating left by a bit gives an eight-bit exponent a plane to itself.
+bool is_rotated(ElementLayout layout) { return layout.exponent_bits == 8; }
 
 template <class Word, Transform kTransform>
 Word forward(const std::byte* chunk, const std::byte* base, std::size_t i) {
-  const Word word = load<Word>(chunk, i);
+  const Word word = word_at<Word>(chunk, i);
   if constexpr (kTransform == Transform::Subtract) {
     // Zigzag, so that a small change of either sign is a small number.
-    const auto change = static_cast<Word>(word - load<Word>(base, i));
+    const auto change = static_cast<Word>(word - word_at<Word>(base, i));
     return static_cast<Word>(change << 1 ^ -(change >> (8 * sizeof(Word) - 1)));
   }
   return kTransform == Transform::Rotate
@@ -78,7 +72,7 @@ TENSORKEEP_VECTORIZED void join(Planes planes, std::size_t count, std::byte* __r
     if constexpr (kTransform == Transform::Rotate)
       word = static_cast<Word>(word >> 1 | word << (8 * sizeof(Word) - 1));
     if constexpr (kTransform == Transform::Subtract)
-      word = static_cast<Word>(load<Word>(chunk, i) + (word >> 1 ^ -(word & 1)));
+      word = static_cast<Word>(word_at<Word>(chunk, i) + (word >> 1 ^ -(word & 1)));
     std::memcpy(chunk + i * sizeof word, &word, sizeof word);
   }
 }
@@ -88,7 +82,7 @@ template <class Use>
 void dispatch(ElementLayout layout, bool is_difference, const Use& use) {
   const auto with_word = [&]<class Word>() {
     if (is_difference) return use.template operator()<Word, Transform::Subtract>();
-    if (layout.rotated) return use.template operator()<Word, Transform::Rotate>();
+    if (is_rotated(layout)) return use.template operator()<Word, Transform::Rotate>();
     use.template operator()<Word, Transform::None>();
   };
   switch (layout.width) {
@@ -109,8 +103,7 @@ struct EntropyEstimate {
   bool has_runs = false;
 };
 
-std::array<EntropyEstimate, 8> survey(std::span<const std::byte> chunk,
-                                      std::span<const std::byte> base, ElementLayout layout) {
+std::array<EntropyEstimate, 8> survey(ByteSpan chunk, ByteSpan base, ElementLayout layout) {
   constexpr std::size_t kSamples = 1024;
   static const auto kWeights = [] {
     std::array<float, kSamples + 1> weights{};
@@ -166,23 +159,9 @@ std::size_t compress(std::string_view plane, bool find_matches, std::span<char> 
   return ZSTD_isError(size) ? 0 : size;
 }
 
-[[noreturn]] void malformed() { throw CorruptError("a record of the store is malformed"); }
-
-char* scratch(std::size_t size) {
-  thread_local std::vector<char> memory;
-  if (memory.size() < size) memory.resize(size);
-  return memory.data();
-}
-
 }  // namespace
 
-ElementLayout element_layout_of(DType dtype) {
-  return {static_cast<std::uint8_t>(number_size(dtype)),
-          dtype == DType::BFloat16 || dtype == DType::Float32 || dtype == DType::Complex64};
-}
-
-std::size_t estimate(std::span<const std::byte> chunk, std::span<const std::byte> base,
-                     ElementLayout layout) {
+std::size_t estimate_planes(ByteSpan chunk, ByteSpan base, ElementLayout layout) {
   layout = fitting(layout, chunk.size());
   const auto estimates = survey(chunk, base, layout);
   double bits = 0;
@@ -190,19 +169,18 @@ std::size_t estimate(std::span<const std::byte> chunk, std::span<const std::byte
   return static_cast<std::size_t>(bits / 8 / layout.width * static_cast<double>(chunk.size()));
 }
 
-void encode(std::span<const std::byte> chunk, std::span<const std::byte> base, ElementLayout layout,
-            std::string& out) {
+void encode_planes(ByteSpan chunk, ByteSpan base, ElementLayout layout, std::string& out) {
   constexpr std::size_t kWorthCoding = 64;
   layout = fitting(layout, chunk.size());
   const std::size_t count = chunk.size() / layout.width;
-  char* planes = scratch(chunk.size() + count);
+  char* planes = scratch<char, Planes>(chunk.size() + count);
   char* frame = planes + chunk.size();
   dispatch(layout, !base.empty(), [&]<class Word, Transform kTransform>() {
     split<Word, kTransform>(chunk.data(), base.data(), count, planes);
   });
 
   put(out, layout.width);
-  put<std::uint8_t>(out, (layout.rotated ? kRotated : 0) | (base.empty() ? 0 : kDifference));
+  put<std::uint8_t>(out, (is_rotated(layout) ? kRotated : 0) | (base.empty() ? 0 : kDifference));
   const auto estimates = survey(chunk, base, layout);
   for (std::size_t i = 0; i < layout.width; ++i) {
     std::string_view plane(planes + i * count, count);
@@ -217,17 +195,18 @@ void encode(std::span<const std::byte> chunk, std::span<const std::byte> base, E
   }
 }
 
-ElementLayout decode(std::string_view record, bool is_difference, std::span<std::byte> chunk) {
+void decode_planes(std::string_view record, bool is_difference, std::span<std::byte> chunk) {
   thread_local const Owned<ZSTD_DCtx, ZSTD_freeDCtx> owned(ZSTD_createDCtx());
   const auto flags = get<std::uint8_t>(record, 1);
-  const ElementLayout layout{get<std::uint8_t>(record, 0), (flags & kRotated) != 0};
+  const ElementLayout layout{get<std::uint8_t>(record, 0),
+                             static_cast<std::uint8_t>((flags & kRotated) != 0 ? 8 : 0)};
   if (!std::has_single_bit(layout.width) || layout.width > 8 || chunk.size() % layout.width != 0 ||
       (flags & ~kRotated) != (is_difference ? kDifference : 0)) {
-    malformed();
+    throw_malformed_record();
   }
   record.remove_prefix(2);
   const std::size_t count = chunk.size() / layout.width;
-  char* room = scratch(chunk.size());
+  char* room = scratch<char, Planes>(chunk.size());
   Planes planes{};
   for (std::size_t i = 0; i < layout.width; ++i) {
     const auto size = get<std::uint32_t>(record, 0);
@@ -237,12 +216,11 @@ ElementLayout decode(std::string_view record, bool is_difference, std::span<std:
     if (stored.size() == count) continue;
     if (ZSTD_decompressDCtx(owned.context.get(), room + i * count, count, stored.data(),
                             stored.size()) != count)
-      malformed();
+      throw_malformed_record();
   }
   dispatch(layout, is_difference, [&]<class Word, Transform kTransform>() {
     join<Word, kTransform>(planes, count, chunk.data());
   });
-  return layout;
 }
 
 }  // namespace tensorkeep::store

@@ -7,8 +7,6 @@ import json
 import os
 import pickle
 import random
-import subprocess
-import sys
 import uuid
 import zlib
 
@@ -19,12 +17,11 @@ import torch.distributed.checkpoint as stock
 from torch.testing._internal.two_tensor import TwoTensor
 
 import tensorkeep as tk
-from servers import free_ports
+from servers import torchrun
 from support import (
     HERE,
     MIB,
     Reduces,
-    child_environment,
     command_json,
     command_output,
     command_peak,
@@ -41,16 +38,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:torch.distributed is", "ignore:Detected an existing"
 )
 WRITERS = pytest.mark.parametrize("writer", [dcp, stock], ids=["ours", "stock"])
-
-
-def torchrun(ranks, action, checkpoint, reference, options):
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *("--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}", HERE / "dcp_job.py"),
-        *(action, checkpoint, reference, json.dumps(options)),
-    ]
-    environment = child_environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
 
 @pytest.mark.parametrize("where", ["local", "s3"])

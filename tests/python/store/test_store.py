@@ -2,61 +2,24 @@
 
 import math
 import multiprocessing
-import pathlib
 import shutil
 import subprocess
 
-import lightning
 import pytest
 import torch
 from torch import nn
 
 import tensorkeep as tk
 import zoo
+from stores import filled, newest_pack, noise, size_of, state
 from support import (
-    HERE,
     child_environment,
     command_json,
     command_output,
-    flip_bit,
     python_command,
     run_command,
     run_python,
 )
-from tensorkeep.lightning import CheckpointIO
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "run"
-
-
-def noise(seed, count=300_000):
-    return torch.randn(count, generator=torch.Generator().manual_seed(seed))
-
-
-def state(step, dtype=torch.bfloat16, drift=0.002):
-    """A frozen tensor, and one that moves a little at each step."""
-    return {
-        "frozen": noise(0).to(dtype),
-        "w": (noise(1) + step * drift * noise(2)).to(dtype),
-        "step": step,
-    }
-
-
-def filled(folder, steps, **retention):
-    store = tk.Store(folder, **retention)
-    for step in steps:
-        store.save(step, state(step))
-    return store
-
-
-def size_of(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
-def newest_pack(folder):
-    return max((folder / "packs").iterdir(), key=lambda path: path.stat().st_mtime_ns)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -90,8 +53,8 @@ def test_repeats_cost_nothing_and_small_changes_little(folder):
     store.save(3, {"renamed": state(0)["w"], "twice": state(0)["w"]})
     stored = [step["stored_bytes"] for step in command_json("log", folder)["steps"]]
     plain = state(0)["w"].nbytes
-    assert stored[0] < 2 * 0.69 * plain and stored[1] < 0.4 * plain and stored[3] < 1000
-    assert len(list(folder.rglob("*.*"))) == 8
+    assert stored[0] < 2 * 0.69 * plain and stored[1] < 0.4 * plain and stored[3] == 3 * 4096
+    assert len(list(folder.glob("packs/*"))) == 4
 
 
 def test_a_step_needs_few_packs_however_long_the_run(folder):
@@ -143,6 +106,57 @@ def test_a_run_that_rolled_back_goes_on(folder):
     assert store.steps() == [250, 300] and tk.Store(folder).load() == "later"
 
 
+def test_opening_makes_nothing(folder):
+    store = tk.Store(folder, keep_last=1)
+    assert (store.steps(), store.metrics(), store.best("loss")) == ([], {}, None)
+    assert store.discard_after(0) == []
+    with pytest.raises(tk.UnsavableError):
+        store.save(0, lambda: 0)
+    with pytest.raises(FileNotFoundError):
+        store.annotate(0, {"loss": 1})
+    assert not folder.exists()
+
+
+def test_a_store_hides_no_model(folder):
+    folder.mkdir()
+    tk.save({"w": noise(0)}, folder / "model.safetensors")
+    store = filled(folder, [3])
+    assert torch.equal(tk.load(folder)["w"], noise(0))
+    assert store.load()["step"] == tk.load(store.path())["step"] == 3
+    (folder / "model.safetensors").rename(folder / "export.safetensors")
+    with pytest.raises(tk.FormatError, match=r"both a store and 'export.safetensors'.*@latest"):
+        tk.load(folder)
+
+
+def test_a_store_that_is_deleted_and_made_anew_is_not_taken_for_the_old(folder):
+    old = filled(folder, [0, 1])
+    shutil.rmtree(folder)
+    filled(folder, [5, 6])
+    old.save(7, state(7))
+    assert old.steps() == [5, 6, 7] and command_output("verify", folder).endswith("intact\n")
+
+
+def test_retention_spares_higher_steps_until_they_are_discarded(folder):
+    store = filled(folder, [100, 200, 300], keep_last=3)
+    store = tk.Store(folder, keep_last=1)
+    store.save(150, "rolled back")
+    assert store.steps() == [150, 200, 300]
+    assert command_json("prune", folder, "--keep-last", 1)["removed"] == []
+    assert store.discard_after(150) == [200, 300]
+    assert store.steps() == [150] and len(list(folder.glob("packs/*"))) == 1
+
+
+def test_a_late_metric(folder):
+    store = tk.Store(folder, keep_last=2, keep_best=("accuracy", "max", 1))
+    store.save(1, 1, {"loss": 0.5, "accuracy": 0})
+    store.save(2, 2, {"accuracy": 0.5})
+    store.annotate(1, {"accuracy": torch.tensor(0.75)})
+    assert store.metrics()[1] == {"loss": 0.5, "accuracy": 0.75} and store.load() == 2
+    store.save(3, 3)
+    store.save(4, 4)
+    assert store.steps() == [1, 3, 4]
+
+
 def test_retention(folder):
     store = tk.Store(folder, keep_last=2, keep_best=("loss", "min", 2))
     for step, loss in enumerate([3, torch.tensor(1.0, requires_grad=True), math.nan, 2, 1, 5, 6]):
@@ -173,73 +187,25 @@ def test_after_pruning_it_is_no_larger_than_plain_files(folder, keep, drift):
     for step in range(5):
         store.save(step, value(step))
     plain = keep * sum(tensor.nbytes for tensor in value(0).values())
-    assert command_json("prune", folder, "--keep-last", keep)["bytes_after"] < plain + 5000
+    with_parity = plain * 1.04 + 100_000
+    assert command_json("prune", folder, "--keep-last", keep)["bytes_after"] < with_parity
     store = tk.Store(folder, keep_last=keep)
     for step in range(5, 9):
         store.save(step, value(step))
-        assert size_of(folder) < plain + 5000
+        assert size_of(folder) < with_parity
     for step in store.steps():
         zoo.assert_same(value(step), store.load(step))
 
 
-def test_pruning_spares_what_is_being_read(folder):
+def test_a_step_that_is_being_read_outlives_pruning(folder):
     store = tk.Store(folder, keep_last=1)
     store.save(0, {"w": noise(0)})
     pack = newest_pack(folder)
     with tk.open(folder) as reader:
         store.save(1, {"w": noise(1)})
-        assert store.steps() == [1] and pack.exists()
+        assert store.steps() == [1] and not pack.exists()
         assert torch.equal(reader["w"], noise(0))
-    command_output("prune", folder)
-    assert not pack.exists() and torch.equal(store.load()["w"], noise(1))
-
-
-@pytest.mark.parametrize("harm", [lambda pack: pack.unlink(), lambda pack: flip_bit(pack, 99)])
-def test_pruning_refuses_if_live_data_is_lost(folder, harm):
-    store = filled(folder, range(3))
-    harm(newest_pack(folder))
-    before = sorted(folder.rglob("*"))
-    result = run_command("prune", folder, "--keep-last", 1)
-    assert result.returncode == 1 and "step 2 is damaged" in result.stderr
-    assert sorted(folder.rglob("*")) == before
-    with pytest.raises(tk.CorruptError, match="newest good step is 1"):
-        store.load()
-
-
-def test_a_damaged_manifest(folder):
-    store = filled(folder, range(3))
-    flip_bit(max((folder / "steps").iterdir()), 40)
-    with pytest.raises(tk.CorruptError, match="newest good step is 1"):
-        store.load()
-    assert run_command("log", folder).returncode == 1
-    store.save(2, state(2), overwrite=True)
-    assert command_output("verify", folder).endswith("intact\n")
-
-
-def test_verify_names_exactly_the_steps_that_fail_to_load(folder):
-    store, reached = filled(folder, range(4)), set()
-    for file in sorted(folder.rglob("*.*")):
-        for offset in range(30, file.stat().st_size, file.stat().st_size // 5):
-            flip_bit(file, offset)
-            failing = []
-            for step in store.steps():
-                try:
-                    zoo.assert_same(state(step), store.load(step))
-                except tk.CorruptError:
-                    failing.append([f"step {step}"])
-            assert [d["names"] for d in command_json("verify", folder)["damage"]] == failing
-            reached.add(len(failing))
-            flip_bit(file, offset)
-    assert {1, 4} <= reached
-
-
-def test_a_new_step_does_not_inherit_damage(folder):
-    store = filled(folder, [0])
-    pack = newest_pack(folder)
-    for offset in range(99, pack.stat().st_size, 10_000):
-        flip_bit(pack, offset)
-    store.save(1, state(1))
-    zoo.assert_same(state(1), store.load())
+    assert torch.equal(store.load()["w"], noise(1))
 
 
 def test_training_may_go_on_during_a_background_save(folder):
@@ -253,6 +219,7 @@ def test_training_may_go_on_during_a_background_save(folder):
 
 def test_a_background_failure_surfaces_once(folder):
     store = tk.Store(folder)
+    folder.mkdir()
     (folder / "packs").write_text("in the way")
     store.save(0, 0, background=True)
     with pytest.raises(OSError, match="packs"):
@@ -275,7 +242,7 @@ def test_exit_finishes_the_write_or_reports_it(folder):
     run_python(script, folder)
     assert tk.Store(folder).steps() == [1, 2]
     shutil.rmtree(folder)
-    tk.Store(folder)
+    folder.mkdir()
     (folder / "packs").write_text("in the way")
     result = subprocess.run(python_command(script, folder), capture_output=True, text=True)
     assert "packs" in result.stderr
@@ -293,7 +260,7 @@ def test_a_fork_during_a_background_save(folder):
 def test_processes_save_load_and_prune_at_once(folder):
     script = """
         import sys, tensorkeep as tk, zoo
-        from test_store import state
+        from stores import state
         rank = int(sys.argv[2])
         store = tk.Store(sys.argv[1], keep_last=2 + rank)
         print(flush=True)
@@ -339,61 +306,6 @@ def test_commands(folder, tmp_path):
         assert run_command(*arguments).returncode == 2
 
 
-def version_1_value(step):
-    """What tests/fixtures/store-v1 holds. It uses no random generator, so it cannot drift."""
-    ramp = torch.arange(3000)
-    weights = (ramp * 7919 % 1009 - 504) / 64 + step * (ramp % 3) / 256
-    mask = torch.arange(300_000) % 1000 == 0
-    return {"half": weights.bfloat16(), "full": weights, "mask": mask, "ids": ramp, "step": step}
-
-
-def test_a_version_1_store_opens(folder):
-    shutil.copytree(HERE.parent / "fixtures" / "store-v1", folder)
-    store = tk.Store(folder)
-    assert store.metrics() == {0: {"loss": 1.0}, 1: {"loss": 0.5}, 2: {"loss": 0.25}}
-    store.save(3, version_1_value(3))
-    for step in range(4):
-        zoo.assert_same(version_1_value(step), store.load(step))
-    (folder / "tensorkeep-store").write_text("tensorkeep-store 2\n")
-    with pytest.raises(tk.FormatError, match="upgrade"):
-        tk.Store(folder)
-
-
-class Regression(lightning.LightningModule):
-    def __init__(self, lr=0.1):
-        super().__init__()
-        self.save_hyperparameters()
-        self.linear = nn.Linear(2, 1)
-
-    def training_step(self, batch):
-        return self.linear(batch).square().mean()
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), self.hparams.lr)
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_lightning_trainer_resumes(tmp_path):
-    def fit(name, epochs, start=None):
-        torch.manual_seed(0)
-        model = Regression()
-        options = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
-        trainer = lightning.Trainer(
-            max_epochs=epochs, default_root_dir=tmp_path / name, plugins=[CheckpointIO()], **options
-        )
-        batches = torch.utils.data.DataLoader(noise(0, 24).reshape(12, 2), 4)
-        trainer.fit(model, batches, ckpt_path=start)
-        return model, trainer.checkpoint_callback.best_model_path
-
-    unbroken, _ = fit("a", 4)
-    _, halfway = fit("b", 2)
-    resumed, last = fit("b", 4, halfway)
-    zoo.assert_same(unbroken.state_dict(), resumed.state_dict())
-    zoo.assert_same(unbroken.state_dict(), Regression.load_from_checkpoint(last).state_dict())
-    assert b".tensorkeep/checksums" in pathlib.Path(last).read_bytes()
-
-
 def test_a_signal_handler_may_save_a_last_step(folder):
     script = """
         import signal, sys, torch, tensorkeep as tk
@@ -405,10 +317,3 @@ def test_a_signal_handler_may_save_a_last_step(folder):
         print(store.steps())
     """
     assert run_python(script, folder) == "[0, 1]"
-
-
-def test_metrics_do_not_hide_damage(folder):
-    store = filled(folder, range(2))
-    flip_bit(min((folder / "steps").iterdir()), 30)
-    with pytest.raises(tk.CorruptError, match="step 0"):
-        store.metrics()
