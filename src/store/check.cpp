@@ -77,7 +77,7 @@ void find_mendable_indexes(const Folder& folder, std::vector<Mendable>& found) {
         if (const Stripe stripe = file.stripe(number); !stripe.is_lost) sectors += stripe.damaged;
       }
     } catch (const std::runtime_error&) {
-      if (std::ranges::count(folder.list_indexes(), sequence) > 0) throw;
+      if (sequence + kKeptIndexes > folder.read()->sequence) throw;
     }
     if (sectors == 0) continue;
     found.push_back(mendable(folder.root(), "steps", Folder::index_name(sequence), sectors, open, 0,

@@ -6,7 +6,7 @@
 namespace tensorkeep::store {
 namespace {
 
-constexpr std::uint32_t kMostEffort = 4 * kFullEffort;
+constexpr std::uint32_t kMostEffort = 3 * kFullEffort;
 /// A smaller chunk saves less as a difference than it takes to name its base.
 constexpr std::size_t kLeastBytes = 128;
 
@@ -65,8 +65,13 @@ ChunkEncoder::ChunkEncoder(const NewValue& value, const History& history, const 
   spare_bytes_ = static_cast<std::int64_t>(spare);
 }
 
+std::int64_t ChunkEncoder::excess_of(std::size_t key, std::uint64_t plain_bytes,
+                                     std::uint64_t read_bytes) const {
+  return reads_[key] * static_cast<std::int64_t>(read_bytes - plain_bytes);
+}
+
 bool ChunkEncoder::claim(std::size_t key, std::uint64_t plain_bytes, std::uint64_t read_bytes) {
-  const std::int64_t extra = reads_[key] * static_cast<std::int64_t>(read_bytes - plain_bytes);
+  const std::int64_t extra = excess_of(key, plain_bytes, read_bytes);
   if (spare_bytes_.fetch_sub(extra) >= extra || extra <= 0) return true;
   spare_bytes_ += extra;
   return false;
@@ -113,6 +118,9 @@ std::optional<Record> ChunkEncoder::after_last(const Job& job, const Chain& chai
   };
   // Differences shrink as training goes on, so one that would just miss is tried.
   if (!fits(trend.step_size - trend.step_size / 8, trend.step_effort)) return std::nullopt;
+  if (excess_of(job.key, job.chunk.size(), cost.bytes + trend.step_size) >
+      std::max<std::int64_t>(spare_bytes_, 0))
+    return std::nullopt;
   std::optional<Record> record = difference(job, chain);
   if (!record || !fits(record->size, record->effort) ||
       !claim(job.key, job.chunk.size(), cost.bytes + record->size))

@@ -41,6 +41,8 @@ class ChunkEncoder {
   std::optional<Record> after_last(const Job& job, const Chain& chain);
   std::optional<Record> after_whole(const Job& job, const Chain& chain);
   std::optional<Record> difference(const Job& job, std::span<const Link> chain) const;
+  std::int64_t excess_of(std::size_t key, std::uint64_t plain_bytes,
+                         std::uint64_t read_bytes) const;
   bool claim(std::size_t key, std::uint64_t plain_bytes, std::uint64_t read_bytes);
 
   const NewValue& value_;

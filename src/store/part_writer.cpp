@@ -64,10 +64,13 @@ class PartWriter {
 
   std::vector<std::vector<Place>> plan_tasks() const {
     std::vector<std::vector<Place>> tasks;
-    std::uint64_t task_bytes = kChunkBytes;
+    // Many, so that the threads finish together.
+    const auto task_size =
+        std::clamp<std::uint64_t>(plain_bytes_of(value_) / 64, kChunkBytes / 4, kChunkBytes);
+    std::uint64_t task_bytes = task_size;
     for (std::size_t key = 0; key < value_.size(); ++key) {
       for (std::size_t index = 0; index < value_[key].chunk_count(); ++index) {
-        if (task_bytes >= kChunkBytes) {
+        if (task_bytes >= task_size) {
           tasks.emplace_back();
           task_bytes = 0;
         }

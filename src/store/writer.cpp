@@ -36,12 +36,23 @@ IndexPtr Writer::save(std::int64_t number, const NamedValues& parts, const SaveO
 WrittenPart Writer::write(const Index& index, const std::string& name, const NewValue& value,
                           bool is_self_contained) {
   const OpenPacks known = known_packs();
-  const History history(
-      *folder_, index,
-      is_self_contained ? std::vector<const Part*>() : recent_parts(index, name, known), known, {});
-  WrittenPart written = write_part(*folder_, index.sequence, name, value, history, limits_);
-  remember(written);
-  return written;
+  const std::vector<const Part*> parts =
+      is_self_contained ? std::vector<const Part*>() : recent_parts(index, name, known);
+  try {
+    const History history(*folder_, index, parts, known, {});
+    WrittenPart written = write_part(*folder_, index.sequence, name, value, history, limits_);
+    remember(written);
+    return written;
+  } catch (const std::filesystem::filesystem_error&) {
+    // A base may have been pruned while it was being read.
+    const IndexPtr newest = parts.empty() ? nullptr : folder_->read();
+    const auto is_kept = [&](const PackId& id) { return newest->packs.contains(id); };
+    const auto is_whole = [&](const Part* part) {
+      return std::ranges::all_of(part->needs, is_kept);
+    };
+    if (std::ranges::all_of(parts, is_whole)) throw;
+  }
+  return write(index, name, value, true);
 }
 
 IndexPtr Writer::commit(const IndexPtr& index, Step step, const PackInfos& packs,

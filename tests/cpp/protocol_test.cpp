@@ -96,6 +96,8 @@ class Scenario {
     try {
       client.save(step, value_at(step), {is_pinned ? Metrics{{kPinned, 0}} : Metrics{}});
     } catch (const filesystem_error& error) {
+      // Nothing that the others do makes a save fail.
+      EXPECT_EQ(error.code(), std::errc::io_error) << error.what();
       if (cause_of(error).find(" is saved") == std::string::npos) throw;
     }
     EXPECT_TRUE(ever_committed_.contains(step)) << step;

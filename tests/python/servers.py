@@ -117,7 +117,9 @@ def s3_server(folder):
         server.fs.makedirs("bucket", exist_ok=True)
         server.fs.pipe("bucket/ready", b"x" * 5000)
 
-    with running(command, folder / "log", is_ready, cwd=folder):
+    # The server takes its one user from these.
+    keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+    with running(command, folder / "log", is_ready, cwd=folder, env=os.environ | keys):
         yield server
 
 

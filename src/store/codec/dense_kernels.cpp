@@ -84,7 +84,7 @@ HWY_INLINE Vector push_symbol(Vector state, Vector entry, std::uint16_t*& stream
   const hn::RebindToFloat<decltype(kLanes)> floats;
   const Vector frequency = hn::And(entry, all(0xFFFF));
   state = spill(state, hn::Sub(hn::ShiftLeft<31 - kScaleBits>(frequency), all(1)), stream);
-  // The quotient has 20 bits, so with this bias the floats give it or one less.
+  // The quotient has 21 bits, so with this bias the floats give it or one less.
   const auto ratio =
       hn::Div(hn::ConvertTo(floats, as_signed(state)), hn::ConvertTo(floats, as_signed(frequency)));
   Vector quotient =
@@ -107,6 +107,9 @@ std::size_t encode_of(const Rows rows, const std::byte* chunk, const std::uint16
   const std::size_t lanes = hn::Lanes(kLanes);
   for (std::size_t row = rows.count; row > 0;) {
     row -= kStates;
+    // This is faster than a gather, since it does not wait for the states.
+    HWY_ALIGN States entries;
+    for (std::size_t i = 0; i < kStates; ++i) entries[i] = table[keys[row + i]];
     for (int shift = sizeof(Word) == 4 ? kBitsAtOnce : 0; shift >= 0; shift -= kBitsAtOnce) {
       for (std::size_t i = 0; i < kStates; i += lanes) {
         const Vector symbol = hn::And(load_words<std::uint16_t>(keys, row + i), all(kSymbols - 1));
@@ -118,7 +121,7 @@ std::size_t encode_of(const Rows rows, const std::byte* chunk, const std::uint16
       }
     }
     for (std::size_t i = 0; i < kStates; i += lanes) {
-      const Vector entry = look_up(table, load_words<std::uint16_t>(keys, row + i));
+      const Vector entry = hn::Load(kLanes, &entries[i]);
       hn::Store(push_symbol(hn::Load(kLanes, &states[i]), entry, stream), kLanes, &states[i]);
     }
   }

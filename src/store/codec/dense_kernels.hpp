@@ -12,7 +12,7 @@ namespace tensorkeep::store::dense {
 constexpr std::size_t kStates = 64;
 constexpr std::size_t kContexts = 16;
 constexpr std::size_t kSymbols = 128;
-constexpr int kScaleBits = 11;
+constexpr int kScaleBits = 10;
 constexpr std::uint32_t kScale = 1U << kScaleBits;  ///< The sum of a context's frequencies.
 constexpr std::uint32_t kLeastState = 1U << 15;
 /// The most 16-bit units that a row adds to the stream. Kernels may touch this many past its ends.

@@ -27,16 +27,14 @@ unsigned encode_difference(ByteSpan chunk, ByteSpan base, ElementLayout layout,
   constexpr std::size_t kLeastDenseWords = 8192;
   const std::size_t words = chunk.size() / layout.width;
   if (layout.is_float() && chunk.size() % layout.width == 0) {
-    const std::size_t changes = count_changes(chunk, base, layout);
-    const bool is_sparse = changes < words / (words < kLeastDenseWords ? 4 : 20);
-    record = {is_sparse ? kSparse : kDense, static_cast<char>(layout.width),
-              static_cast<char>(layout.exponent_bits)};
-    if (is_sparse) {
-      encode_sparse(chunk, base, layout, record);
+    record = {kSparse, static_cast<char>(layout.width), static_cast<char>(layout.exponent_bits)};
+    const std::size_t too_many = words / (words < kLeastDenseWords ? 4 : 20);
+    if (const auto changes = encode_sparse(chunk, base, layout, too_many, record)) {
       // As measured: a pass over the base, and then the changes.
-      return std::min<unsigned>(4 + 256 * changes / words, kFullEffort);
+      return std::min<unsigned>(4 + 256 * *changes / words, kFullEffort);
     }
     if (words >= kLeastDenseWords) {
+      record.front() = kDense;
       encode_dense(chunk, base, layout, record);
       return kFullEffort;
     }

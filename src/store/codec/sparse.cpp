@@ -92,37 +92,35 @@ void apply_class(BitReader& bits, std::size_t members, const PositionOf& positio
   for (const std::uint32_t i : large) add(i, bits.take_magnitude(kMagnitudeLowBits));
 }
 
-Numbers small_words(ByteSpan base, ElementLayout layout, std::uint32_t limit) {
+std::span<std::uint32_t> small_words(ByteSpan base, ElementLayout layout, std::uint32_t limit) {
   auto* marks = scratch<std::uint32_t, struct Small>(base.size() / layout.width + kSpareItems);
   return {marks, mark_small(base, layout, limit, marks)};
 }
 
 /// Calls `use` with the marks of each class of small words, from the highest exponent down.
 template <class Use>
-void for_each_class(Numbers small, std::uint32_t limit, const Use& use) {
+void for_each_class(std::span<std::uint32_t> small, std::uint32_t limit, const Use& use) {
   auto* members = scratch<std::uint32_t, struct Members>(small.size() + kSpareItems);
   for (std::uint32_t i = 1; i <= std::min(kSmallClasses, limit); ++i) {
     const std::uint32_t least = i == kSmallClasses ? 0 : limit - i;
-    use(Numbers(members, filter_marks(small, least, limit - i + 1, members)));
+    const std::size_t count = take_marks(small, least, members);
+    small = small.first(small.size() - count);
+    use(Numbers(members, count));
   }
 }
 
-Numbers changed_positions(ByteSpan chunk, ByteSpan base, ElementLayout layout) {
-  auto* positions = scratch<std::uint32_t, struct Found>(base.size() / layout.width + kSpareItems);
-  return {positions, find_changes(chunk, base, layout, positions)};
-}
-
 template <class Word>
-void encode_words(ByteSpan chunk, ByteSpan base, ElementLayout layout, BitWriter& bits) {
+void encode_words(ByteSpan chunk, ByteSpan base, ElementLayout layout, Numbers changed,
+                  BitWriter& bits) {
   const auto change_at = [&](std::size_t i) {
     return static_cast<std::make_signed_t<Word>>(word_at<Word>(chunk.data(), i) -
                                                  word_at<Word>(base.data(), i));
   };
   // Listing the small words takes time, so the others, which are most, go by their positions.
-  const std::uint32_t limit = exponent_quantile(base, layout, 0.15);
+  const std::uint32_t limit = exponent_quantile(base, layout, 0.1);
   bits.put(limit, 8);
   ClassChanges changes;
-  for (const std::uint32_t position : changed_positions(chunk, base, layout)) {
+  for (const std::uint32_t position : changed) {
     const Word old = word_at<Word>(base.data(), position);
     if ((old >> layout.exponent_shift() & layout.exponent_mask()) >= limit)
       changes.add(position, change_at(position));
@@ -139,7 +137,7 @@ void encode_words(ByteSpan chunk, ByteSpan base, ElementLayout layout, BitWriter
 template <class Word>
 void apply_words(BitReader& bits, ElementLayout layout, std::span<std::byte> chunk) {
   const std::uint32_t limit = bits.take(8);
-  const Numbers small = small_words(chunk, layout, limit);
+  const auto small = small_words(chunk, layout, limit);
   apply_class<Word>(bits, chunk.size() / sizeof(Word), std::identity(), chunk.data());
   for_each_class(small, limit, [&](Numbers members) {
     const auto position_of = [&](std::uint32_t place) { return members[place] & kPositionMask; };
@@ -149,15 +147,16 @@ void apply_words(BitReader& bits, ElementLayout layout, std::span<std::byte> chu
 
 }  // namespace
 
-std::size_t count_changes(ByteSpan chunk, ByteSpan base, ElementLayout layout) {
-  return changed_positions(chunk, base, layout).size();
-}
-
-void encode_sparse(ByteSpan chunk, ByteSpan base, ElementLayout layout, std::string& out) {
+std::optional<std::size_t> encode_sparse(ByteSpan chunk, ByteSpan base, ElementLayout layout,
+                                         std::size_t too_many, std::string& out) {
+  auto* positions = scratch<std::uint32_t, struct Found>(base.size() / layout.width + kSpareItems);
+  const Numbers changed(positions, find_changes(chunk, base, layout, too_many, positions));
+  if (changed.size() >= too_many) return std::nullopt;
   BitWriter bits(out);
-  (layout.width == 2 ? encode_words<std::uint16_t> : encode_words<std::uint32_t>)(chunk, base,
-                                                                                  layout, bits);
+  const auto encode = layout.width == 2 ? encode_words<std::uint16_t> : encode_words<std::uint32_t>;
+  encode(chunk, base, layout, changed, bits);
   bits.finish();
+  return changed.size();
 }
 
 void apply_sparse(std::string_view difference, ElementLayout layout, std::span<std::byte> chunk) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -10,11 +11,10 @@
 // their old exponent, and each class has its own gaps. Reading takes little more than the changes.
 namespace tensorkeep::store {
 
-/// `chunk` and `base` are floats, equally long, and aligned as such.
-std::size_t count_changes(ByteSpan chunk, ByteSpan base, ElementLayout layout);
-
-/// Appends what turns `base` into `chunk`.
-void encode_sparse(ByteSpan chunk, ByteSpan base, ElementLayout layout, std::string& out);
+/// Appends what turns `base` into `chunk`, and returns how many words differ. If those are
+/// `too_many`, it does neither. Both are floats, equally long, and aligned as such.
+std::optional<std::size_t> encode_sparse(ByteSpan chunk, ByteSpan base, ElementLayout layout,
+                                         std::size_t too_many, std::string& out);
 
 /// Turns the base that `chunk` holds into the new content.
 void apply_sparse(std::string_view difference, ElementLayout layout, std::span<std::byte> chunk);

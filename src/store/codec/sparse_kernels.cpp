@@ -19,11 +19,12 @@ HWY_INLINE std::size_t keep(Vector items, Mask wanted, std::uint32_t* out) {
 }
 
 template <class Word>
-std::size_t find_changes_of(ByteSpan chunk, ByteSpan base, std::uint32_t* out) {
+std::size_t find_changes_of(ByteSpan chunk, ByteSpan base, std::size_t enough, std::uint32_t* out) {
   const std::size_t count = chunk.size() / sizeof(Word);
   std::size_t found = 0;
   std::size_t i = 0;
   for (; i + hn::Lanes(kLanes) <= count; i += hn::Lanes(kLanes)) {
+    if (found >= enough) return found;
     found += keep(hn::Add(hn::Iota(kLanes, 0), all(i)),
                   hn::Ne(load_words<Word>(chunk.data(), i), load_words<Word>(base.data(), i)),
                   out + found);
@@ -57,9 +58,9 @@ std::size_t mark_small_of(ByteSpan words, ElementLayout layout, std::uint32_t li
 }
 
 std::size_t find_changes_here(ByteSpan chunk, ByteSpan base, ElementLayout layout,
-                              std::uint32_t* out) {
-  return layout.width == 2 ? find_changes_of<std::uint16_t>(chunk, base, out)
-                           : find_changes_of<std::uint32_t>(chunk, base, out);
+                              std::size_t enough, std::uint32_t* out) {
+  return layout.width == 2 ? find_changes_of<std::uint16_t>(chunk, base, enough, out)
+                           : find_changes_of<std::uint32_t>(chunk, base, enough, out);
 }
 
 std::size_t mark_small_here(ByteSpan words, ElementLayout layout, std::uint32_t limit,
@@ -68,20 +69,19 @@ std::size_t mark_small_here(ByteSpan words, ElementLayout layout, std::uint32_t 
                            : mark_small_of<std::uint32_t>(words, layout, limit, out);
 }
 
-std::size_t filter_marks_here(std::span<const std::uint32_t> marks, std::uint32_t least,
-                              std::uint32_t limit, std::uint32_t* out) {
+std::size_t take_marks_here(std::span<std::uint32_t> marks, std::uint32_t least,
+                            std::uint32_t* out) {
+  const std::uint32_t least_mark = least << kPositionBits;
   std::size_t found = 0;
   std::size_t i = 0;
   for (; i + hn::Lanes(kLanes) <= marks.size(); i += hn::Lanes(kLanes)) {
     const Vector mark = hn::LoadU(kLanes, &marks[i]);
-    const Vector exponent = hn::ShiftRight<kPositionBits>(mark);
-    found += keep(mark, hn::AndNot(is_less(exponent, all(least)), is_less(exponent, all(limit))),
-                  out + found);
+    const auto stays = is_less(mark, all(least_mark));
+    keep(mark, stays, &marks[i - found]);
+    found += keep(mark, hn::Not(stays), out + found);
   }
-  for (; i < marks.size(); ++i) {
-    const std::uint32_t exponent = marks[i] >> kPositionBits;
-    if (least <= exponent && exponent < limit) out[found++] = marks[i];
-  }
+  for (; i < marks.size(); ++i)
+    (marks[i] < least_mark ? marks[i - found] : out[found++]) = std::uint32_t{marks[i]};
   return found;
 }
 
@@ -94,11 +94,11 @@ namespace tensorkeep::store {
 
 HWY_EXPORT(find_changes_here);
 HWY_EXPORT(mark_small_here);
-HWY_EXPORT(filter_marks_here);
+HWY_EXPORT(take_marks_here);
 
 std::size_t sparse::find_changes(ByteSpan chunk, ByteSpan base, ElementLayout layout,
-                                 std::uint32_t* out) {
-  return HWY_DYNAMIC_DISPATCH(find_changes_here)(chunk, base, layout, out);
+                                 std::size_t enough, std::uint32_t* out) {
+  return HWY_DYNAMIC_DISPATCH(find_changes_here)(chunk, base, layout, enough, out);
 }
 
 std::size_t sparse::mark_small(ByteSpan words, ElementLayout layout, std::uint32_t limit,
@@ -106,9 +106,9 @@ std::size_t sparse::mark_small(ByteSpan words, ElementLayout layout, std::uint32
   return HWY_DYNAMIC_DISPATCH(mark_small_here)(words, layout, limit, out);
 }
 
-std::size_t sparse::filter_marks(std::span<const std::uint32_t> marks, std::uint32_t least,
-                                 std::uint32_t limit, std::uint32_t* out) {
-  return HWY_DYNAMIC_DISPATCH(filter_marks_here)(marks, least, limit, out);
+std::size_t sparse::take_marks(std::span<std::uint32_t> marks, std::uint32_t least,
+                               std::uint32_t* out) {
+  return HWY_DYNAMIC_DISPATCH(take_marks_here)(marks, least, out);
 }
 
 }  // namespace tensorkeep::store
