@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import multiprocessing
@@ -40,16 +41,23 @@ def serve_proxy(port: int, parent: Connection) -> None:
         parent.poll(None)
 
 
-def s3(folder: Path, runs: int) -> Iterator[Row]:
+@contextlib.contextmanager
+def distant_s3(folder: Path) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
+    """The storage options of a new server: as it is, and through the slow proxy."""
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    value = {f"w{i}": torch.rand(GIB // 4 // 128) for i in range(128)}
-    url, (here, there) = "s3://bucket/value", multiprocessing.Pipe()
+    here, there = multiprocessing.Pipe()
     with s3_server(folder.resolve()) as server:
         spawn = multiprocessing.get_context("spawn")
         spawn.Process(target=serve_proxy, args=(server.port, there), daemon=True).start()
-        options = server.options | {"endpoint_url": here.recv()}
+        yield server.options, server.options | {"endpoint_url": here.recv()}
+
+
+def s3(folder: Path, runs: int) -> Iterator[Row]:
+    value = {f"w{i}": torch.rand(GIB // 4 // 128) for i in range(128)}
+    url = "s3://bucket/value"
+    with distant_s3(folder) as (nearby, options):
         for suffix in (".pt", ".safetensors"):
-            tk.save(value, url + suffix, storage_options=server.options)
+            tk.save(value, url + suffix, storage_options=nearby)
 
         def torch_load() -> object:
             with fsspec.open(url + ".pt", **options) as file:

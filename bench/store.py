@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import os
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import torch
 import training
 import transformers
 import zipnn
 from contenders import flat
 from measure import GIB, Row, alternate, sync, timed
+from remote import distant_s3
 
 import tensorkeep as tk
 
@@ -25,15 +28,26 @@ def as_bf16(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: tensor.bfloat16() for name, tensor in flat(weights).items()}
 
 
-def share_of_plain(values: Any, folder: Path) -> float:
-    plain = 0
+def bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def report_sizes(title: str, values: Iterable[Any], folder: Path) -> None:
+    store, plain, stored, reads = tk.Store(folder / "sizes"), [], [], []
     for step, value in enumerate(values):
-        tk.Store(folder / "sizes").save(step, value)
+        store.save(step, value)
         torch.save(value, folder / "plain.pt")
-        plain += (folder / "plain.pt").stat().st_size
-    stored = sum(file.stat().st_size for file in (folder / "sizes").rglob("*") if file.is_file())
+        plain.append((folder / "plain.pt").stat().st_size)
+        stored.append(sum(f.stat().st_size for f in folder.glob("sizes/**/*") if f.is_file()))
+        before = bytes_read()
+        store.load()
+        reads.append((bytes_read() - before) / plain[-1])
     shutil.rmtree(folder / "sizes")
-    return stored / plain
+    further = (stored[-1] - stored[0]) / max(sum(plain[1:]), 1)
+    print(
+        f"store: {title}: {stored[-1] / sum(plain):.3f} of the plain files, each further step"
+        f" {further:.4f}, and a load reads at most {max(reads):.2f}"
+    )
 
 
 def codec(dtype: torch.dtype) -> Any:
@@ -84,21 +98,40 @@ def speeds(title: str, history: list[Any], folder: Path, runs: int) -> Iterator[
     yield Row(f"store: load {title}", alternate(loads, runs))
 
 
+def to_bucket(history: list[Any], folder: Path, runs: int) -> Iterator[Row]:
+    """Saving the last of `history` from a writer that has saved the others."""
+    with distant_s3(folder) as (_, options):
+
+        def ours() -> float:
+            store = tk.Store(f"s3://bucket/{uuid.uuid4().hex}", storage_options=options)
+            for step, value in enumerate(history[:-1]):
+                store.save(step, value)
+            return timed(store.save, (len(history), history[-1]), GIB)
+
+        def torch_save() -> None:
+            with fsspec.open(f"s3://bucket/{uuid.uuid4().hex}", "wb", **options) as file:
+                torch.save(history[-1], file)
+
+        trials = {"tensorkeep": ours, "torch": functools.partial(timed, torch_save, (), GIB)}
+        yield Row(f"store: save bf16 step {len(history)} to a distant S3", alternate(trials, runs))
+
+
 def run(folder: Path, runs: int) -> Iterator[Row]:
-    full, frozen = (training.checkpoints(folder.parent / "training", f) for f in (False, True))
+    tuning, dense_files = training.histories(folder.parent / "training")
+    weights = [as_bf16(tk.load(file)["model"]) for file in tuning]
+    dense = [tk.load(file) for file in dense_files]
     gpt2 = as_bf16(transformers.AutoModel.from_pretrained("openai-community/gpt2").state_dict())
-    histories = {
-        "bf16 weights": (as_bf16(tk.load(file)["model"]) for file in full),
-        "5% trainable, fp32 weights": (tk.load(file)["model"] for file in frozen),
-        "5% trainable, fp32 with AdamW": map(tk.load, frozen),
-        "fp32 with AdamW": map(tk.load, full),
-        "pretrained GPT-2 in bf16, alone": [gpt2],
-    }
-    for title, values in histories.items():
-        print(f"store: {title} takes {share_of_plain(values, folder):.3f} of the plain files")
-    pair = [tk.load(file) for file in full[3:5]]
+    report_sizes("bf16, 100 steps apart", weights, folder)
+    report_sizes("bf16, every step", dense, folder)
+    report_sizes("fp32 with AdamW", map(tk.load, tuning), folder)
+    mixed = ({"bf16": as_bf16(value["model"])} | value for value in map(tk.load, tuning))
+    report_sizes("the same, with its bf16 weights", mixed, folder)
+    report_sizes("pretrained GPT-2 in bf16, alone", [gpt2], folder)
+
+    # Steps 4 and 17 end the longest chains.
     yield from speeds("GPT-2 in bf16, alone", [gpt2], folder, runs)
-    yield from speeds(
-        "bf16 weights, a later step", [as_bf16(v["model"]) for v in pair], folder, runs
-    )
-    yield from speeds("fp32 with AdamW, a later step", pair, folder, runs)
+    for count in (1, 2, 4):
+        yield from speeds(f"bf16, 100 steps apart, step {count}", weights[:count], folder, runs)
+    yield from speeds("bf16, every step, step 17", dense[:17], folder, runs)
+    yield from speeds("fp32 with AdamW, step 3", [*map(tk.load, tuning[:3])], folder, runs)
+    yield from to_bucket(weights[:4], folder, runs)
