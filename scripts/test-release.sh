@@ -24,7 +24,7 @@ check_wheel() {
   install_and_run wheel "$root"/dist/*manylinux*.whl
   local binaries outside
   mapfile -t binaries < <(find "$scratch"/wheel/lib -type f \( -name '_core*.so' -o -name tensorkeep \))
-  outside=$(ldd "${binaries[@]}" | grep -E 'lib(isal|xxhash|zstd|fmt)' | grep -v tensorkeep.libs || true)
+  outside=$(ldd "${binaries[@]}" | grep -E 'lib(hwy|isal|xxhash|zstd|fmt)' | grep -v tensorkeep.libs || true)
   [ -z "$outside" ] || { echo "The wheel needs $outside" >&2; return 1; }
 }
 
