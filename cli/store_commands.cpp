@@ -69,12 +69,15 @@ int print_arrivals(const Options& options, const char* verb, const CopyReport& r
     options.print(finish({{"copied", report.copied},
                           {"present", report.present},
                           {"skipped", report.skipped},
-                          {"bytes", report.bytes}}));
+                          {"bytes", report.bytes},
+                          {"latest", report.latest}}));
     return kFine;
   }
   std::string text =
       fmt::format("{} {} in {}\n", verb, step_list(report.copied), human_bytes(report.bytes));
   if (!report.present.empty()) text += fmt::format("The store had {}\n", step_list(report.present));
+  if (!report.copied.empty() && report.copied.back() != report.latest)
+    text += fmt::format("Its latest step is still {}\n", report.latest);
   for (const std::string& name : report.skipped)
     text += fmt::format("Left out {}, whose name has no step\n", printable(name));
   options.print(text);

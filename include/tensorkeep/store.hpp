@@ -70,6 +70,7 @@ struct CopyReport {
   std::vector<std::int64_t> copied{};
   std::vector<std::int64_t> present{};  ///< They were there already, with the same content.
   std::uint64_t bytes = 0;              ///< That were sent.
+  std::int64_t latest = 0;              ///< Of the store, afterwards.
   std::vector<std::string>
       skipped{};  ///< Checkpoints in a run's folder with no number in their name.
 };
@@ -132,7 +133,8 @@ class Store {
 
   /// Saves the steps of `source` here in their order, or just `step`, with their metrics. Data that
   /// is here already is not sent. Another step of the same number fails with EEXIST before anything
-  /// is copied, unless `overwrite`. It applies no retention.
+  /// is copied, unless `overwrite`, which also replaces those that are damaged here. It applies no
+  /// retention.
   CopyReport copy_from(const Store& source, std::optional<std::int64_t> step = std::nullopt,
                        bool overwrite = false);
 

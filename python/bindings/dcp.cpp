@@ -178,7 +178,13 @@ void bind_dcp(nb::module_& module) {
   module.def(
       "list_shards",
       [](const Address& address) {
-        return without_gil([&] { return dcp::list_shards(*address.as_folder()); });
+        return without_gil([&] {
+          if (address.step || Store::exists(*address.as_folder())) {
+            throw PathError("it is a store, so pass store= and step= in place of checkpoint_id",
+                            address.label(), std::errc::invalid_argument);
+          }
+          return dcp::list_shards(*address.as_folder());
+        });
       },
       "folder"_a);
   module.def("commit_shards", &commit, "folder"_a, "items"_a, "old_shards"_a);

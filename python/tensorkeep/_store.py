@@ -40,6 +40,12 @@ class Store:
         keep_best: tuple[str, Mode, int] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
+        if keep_best is not None and [*map(type, keep_best)][:2] + [len(keep_best)] != [
+            str,
+            str,
+            3,
+        ]:
+            raise TypeError(f'keep_best must be like ("loss", "min", 3), not {keep_best!r}')
         if (keep_last is not None and keep_last < 1) or (keep_best and keep_best[2] < 1):
             raise ValueError("keep_last and keep_best must keep at least one step")
         name = os.fsdecode(directory)
@@ -163,8 +169,11 @@ def _goal(mode: str) -> _core.Goal:
 
 
 def as_floats(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    # float() warns about a tensor that needs gradients, as a loss does.
-    return {
-        name: float(value.item() if hasattr(value, "item") else value)
-        for name, value in (metrics or {}).items()
-    }
+    floats = {}
+    for name, value in (metrics or {}).items():
+        try:
+            # float() warns about a tensor that needs gradients, as a loss does.
+            floats[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"the metric {name!r} is not one number: {error}") from None
+    return floats

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <charconv>
 #include <regex>
 
 #include <fmt/format.h>
@@ -20,17 +19,16 @@ using Kind = Directory::Status::Kind;
 
 /// "checkpoint-500", "epoch=3-step=500-loss=0.12.ckpt" and "resnet50_000500.pt" all give 500.
 std::optional<std::int64_t> step_in_name(const std::string& name) {
+  // Neither the start of a fraction, as in "loss_step=0.25", nor of a word, but for "10k".
+  static const std::string kNumber = R"((\d{1,15})(k?)(?![\da-z]|\.\d))";
   static const std::array kPatterns{
-      std::regex(R"((?:step|iter|iteration)s?[-_=]?(\d+))", std::regex::icase),
-      std::regex(R"((?:checkpoint|ckpt|epoch)[-_=]?(\d+))", std::regex::icase),
-      std::regex(R"((?:^|[-_])(\d+)(?:\.[a-z]\w*)*$)")};
+      std::regex("(?:step|iter|iteration)s?[-_=]?" + kNumber, std::regex::icase),
+      std::regex("(?:checkpoint|ckpt|epoch)[-_=]?" + kNumber, std::regex::icase),
+      std::regex("(?:^|[-_])" + kNumber + R"((?:\.[a-z]\w*)*$)", std::regex::icase)};
   for (const std::regex& pattern : kPatterns) {
     std::smatch match;
-    if (!std::regex_search(name, match, pattern)) continue;
-    std::int64_t step = 0;
-    const std::string digits = match[1];
-    if (std::from_chars(digits.data(), digits.data() + digits.size(), step).ec == std::errc())
-      return step;
+    if (std::regex_search(name, match, pattern))
+      return std::stoll(match[1]) * (match[2].length() > 0 ? 1000 : 1);
   }
   return std::nullopt;
 }

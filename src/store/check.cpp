@@ -170,6 +170,26 @@ const Checker::PackDamage& Checker::scan(const PackId& id, const PackInfo& info)
   return packs_[id] = std::move(damage);
 }
 
+bool has_its_files(const Folder& folder, const Index& index, const Step& step,
+                   const std::vector<std::string>& names) {
+  // The step may have been saved after the listing.
+  const auto is_present = [&](const std::string& name) {
+    return std::ranges::binary_search(names, name) || folder.packs()->status(name);
+  };
+  for (const Part& part : step.parts) {
+    for (const PackId& id : part.needs) {
+      for (std::size_t piece = 0; piece < piece_count(index.packs.at(id)); ++piece) {
+        if (!is_present(piece_name(id, piece))) return false;
+      }
+    }
+  }
+  const auto has_pack = [&](const auto& pack) {
+    return is_present(version1::pack_name(pack.first));
+  };
+  return !step.version1 || (step.version1->damage.empty() &&
+                            std::ranges::all_of(step.version1->pack_sizes, has_pack));
+}
+
 std::optional<std::int64_t> newest_good_step(const Folder& folder, std::int64_t besides) {
   const IndexPtr index = folder.read();
   Checker checker(folder, index);

@@ -33,6 +33,10 @@ class Checker {
   std::map<PackId, PackDamage> packs_;
 };
 
+/// Whether every file that a step needs is there. `names` are those of packs/, in order.
+bool has_its_files(const Folder& folder, const Index& index, const Step& step,
+                   const std::vector<std::string>& names);
+
 std::optional<std::int64_t> newest_good_step(const Folder& folder, std::int64_t besides);
 
 /// Throws CorruptError if the files of packs/ show that the index is not the store's newest, as in

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "store/check.hpp"
 #include "store/client.hpp"
 #include "store/open_part.hpp"
 #include "store/version1/steps.hpp"
@@ -65,9 +66,21 @@ CopyReport receive(const Folder& folder, Writer& writer, std::span<const Arrival
   CopyReport report;
   std::vector<const Arrival*> missing;
   std::map<std::int64_t, Metrics> annotations;
+  std::vector<std::string> names = folder.packs()->list();
+  std::ranges::sort(names);
+  Checker checker(folder, index);
   for (const Arrival& arrival : arrivals) {
     const Step* present = index->find(arrival.number);
-    if (present && are_equal(arrival_of(folder, *index, *present), arrival)) {
+    const bool is_suspect =
+        present && (overwrite || !has_its_files(folder, *index, *present, names));
+    const bool is_lost = is_suspect && !checker.damage_of(*present).empty();
+    if (is_lost && overwrite) {
+      missing.push_back(&arrival);
+    } else if (is_lost) {
+      throw CorruptError(fmt::format("step {} of {} is damaged", arrival.number,
+                                     printable(folder.label_of(std::nullopt))),
+                         "Ask for overwrite to replace it");
+    } else if (present && are_equal(arrival_of(folder, *index, *present), arrival)) {
       report.present.push_back(arrival.number);
       annotations[arrival.number] = arrival.metrics;
     } else if (present && !overwrite) {
@@ -76,6 +89,9 @@ CopyReport receive(const Folder& folder, Writer& writer, std::span<const Arrival
     } else {
       missing.push_back(&arrival);
     }
+  }
+  for (const auto& [id, damage] : checker.packs()) {
+    if (damage.has_loss) writer.avoid(id);
   }
   for (const Arrival* arrival : missing) {
     const std::size_t done = report.copied.size();
@@ -86,6 +102,7 @@ CopyReport receive(const Folder& folder, Writer& writer, std::span<const Arrival
     report.copied.push_back(arrival->number);
   }
   if (!annotations.empty()) annotate(folder, annotations);
+  report.latest = require_step(folder, *folder.read(), std::nullopt).number;
   return report;
 }
 

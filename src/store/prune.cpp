@@ -8,7 +8,6 @@
 
 #include "store/check.hpp"
 #include "store/compaction.hpp"
-#include "store/version1/steps.hpp"
 #include "tensorkeep/text.hpp"
 
 namespace tensorkeep::store {
@@ -61,7 +60,9 @@ class Pruner {
     for (const Step& step : index_->steps) {
       (kept.contains(step.number) ? report_.kept : report_.removed).push_back(step.number);
       // The steps to go may be the good ones.
-      if (!kept.contains(step.number) || (!pruning.is_thorough && has_its_files(step))) continue;
+      if (!kept.contains(step.number) ||
+          (!pruning.is_thorough && has_its_files(folder, *index_, step, names_)))
+        continue;
       if (const std::string cause = checker.damage_of(step); !cause.empty())
         refuse(step.number, cause);
     }
@@ -76,7 +77,9 @@ class Pruner {
   }
 
   PruneReport run(Writer& writer) {
-    if (index_->steps.empty() && names_.empty()) return report_;
+    report_.bytes_after = report_.bytes_before;
+    // It neither makes a store, nor changes the version of one, for nothing.
+    if (index_->sequence == 0 && report_.removed.empty()) return report_;
     const std::uint64_t fence = fence_past_abandoned();
     const auto change = [&](Index& next) {
       const bool moves_fence = std::exchange(next.fence, std::max(next.fence, fence)) < fence;
@@ -88,7 +91,9 @@ class Pruner {
                       count_of(report_.removed.size(), "step")),
           [&] {
             remove_abandoned(*index);
-            index = compact(folder_, writer, index, ChainLimits::for_retention(pruning_.retention),
+            index = compact(folder_, writer, index,
+                            pruning_.is_thorough ? ChainLimits::for_retention({index->steps.size()})
+                                                 : writer.limits(),
                             pruning_.is_thorough);
           });
     report_.bytes_after = stored_bytes(*index);
@@ -96,28 +101,6 @@ class Pruner {
   }
 
  private:
-  /// It may have been saved after the listing.
-  bool is_present(const std::string& name) const {
-    return std::ranges::binary_search(names_, name) || folder_.packs()->status(name);
-  }
-
-  bool has_its_files(const Step& step) {
-    for (const Part& part : step.parts) {
-      for (const PackId& id : part.needs) {
-        if (complete_.contains(id)) continue;
-        for (std::size_t piece = 0; piece < piece_count(index_->packs.at(id)); ++piece) {
-          if (!is_present(piece_name(id, piece))) return false;
-        }
-        complete_.insert(id);
-      }
-    }
-    const auto has_pack = [&](const auto& pack) {
-      return is_present(version1::pack_name(pack.first));
-    };
-    return !step.version1 || (step.version1->damage.empty() &&
-                              std::ranges::all_of(step.version1->pack_sizes, has_pack));
-  }
-
   /// Just those that were to go at the first look, and still are. A metric may have come since.
   bool remove_steps(Index& next) {
     const std::set<std::int64_t> kept = steps_to_keep(next, pruning_);
@@ -162,7 +145,6 @@ class Pruner {
   const Pruning& pruning_;
   std::vector<std::string> names_;  ///< Of packs/.
   IndexPtr index_;
-  std::set<PackId> complete_;
   PruneReport report_;
 };
 

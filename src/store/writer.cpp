@@ -4,6 +4,11 @@
 
 namespace tensorkeep::store {
 
+void Writer::avoid(const PackId& id) {
+  const std::scoped_lock lock(mutex_);
+  avoided_.insert(id);
+}
+
 void Writer::check(const Index& index, std::int64_t number, const SaveOptions& options) const {
   if (number < 0) throw std::invalid_argument("a step cannot be negative");
   if (!options.overwrite && index.find(number)) {
@@ -38,8 +43,11 @@ WrittenPart Writer::write(const Index& index, const std::string& name, const New
   const OpenPacks known = known_packs();
   const std::vector<const Part*> parts =
       is_self_contained ? std::vector<const Part*>() : recent_parts(index, name, known);
+  std::unique_lock lock(mutex_);
+  const std::set<PackId> avoided = avoided_;
+  lock.unlock();
   try {
-    const History history(*folder_, index, parts, known, {});
+    const History history(*folder_, index, parts, known, avoided);
     WrittenPart written = write_part(*folder_, index.sequence, name, value, history, limits_);
     remember(written);
     return written;

@@ -16,6 +16,11 @@ class Writer {
   Writer(std::shared_ptr<const Folder> folder, const ChainLimits& limits)
       : folder_(std::move(folder)), limits_(limits) {}
 
+  ChainLimits limits() const { return limits_; }
+
+  /// From now on it builds on nothing in this pack, which is damaged.
+  void avoid(const PackId& id);
+
   /// Throws unless the step is new or may be overwritten.
   void check(const Index& index, std::int64_t number, const SaveOptions& options) const;
 
@@ -43,6 +48,7 @@ class Writer {
   std::shared_ptr<const Folder> folder_;
   ChainLimits limits_;
   mutable std::mutex mutex_;
+  std::set<PackId> avoided_;
   /// What the last two parts of each name need. The last may have failed to commit.
   std::map<std::string, std::array<OpenPacks, 2>> known_;
 };

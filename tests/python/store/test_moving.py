@@ -1,6 +1,7 @@
 """tensorkeep import and copy."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 
 import tensorkeep as tk
 import zoo
-from stores import files_of, filled, size_of, state
+from stores import files_of, filled, size_of, state, wipe
 from support import command_json, command_output, flip_bit, pretrained, run_command
 from tensorkeep import dcp
 
@@ -31,8 +32,27 @@ def test_copy_sends_only_what_is_missing(folder, tmp_path):
 def test_an_older_step_does_not_become_the_latest(folder, tmp_path):
     filled(folder, [1])
     target = filled(tmp_path / "copy", [5])
-    command_output("copy", folder, target.directory)
+    assert "latest step is still 5" in command_output("copy", folder, target.directory)
     assert target.load()["step"] == 5
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda pack: wipe(pack, 0, 60_000)])
+def test_a_store_is_restored_from_its_copy(folder, tmp_path, harm):
+    filled(folder, range(3))
+    command_output("copy", folder, tmp_path / "copy")
+    harm(min(folder.glob("packs/*")))
+    if harm is os.unlink:
+        assert "step 0 of" in run_command("copy", tmp_path / "copy", folder).stderr
+    assert command_json("copy", tmp_path / "copy", folder, "--overwrite")["copied"] == [0, 1, 2]
+    assert command_output("verify", folder).endswith("intact\n") and tk.load(folder)["step"] == 2
+
+
+def test_import_takes_no_other_number_for_the_step(folder, tmp_path):
+    names = ["step_500.pt", "step_2k.pt", "epoch=7-loss_step=0.25.ckpt"]
+    for name in names:
+        tk.save(name, tmp_path / name)
+    report = command_json("import", *(tmp_path / name for name in names), folder)
+    assert report["copied"] == [7, 500, 2000]
 
 
 def test_copy_replaces_nothing_unasked(folder, tmp_path):

@@ -63,6 +63,9 @@ def test_slips(folder):
         loaded(store=store)
     with pytest.raises(FileExistsError):
         dcp.save(state(0), store=store, step=0)
+    for name in (folder, store.path(7)):
+        with pytest.raises(OSError, match="pass store="):
+            dcp.save(state(0), checkpoint_id=name)
     for options in ({"store": store}, {"step": 1}, {"store": folder, "step": 1}):
         with pytest.raises(TypeError):
             dcp.save(state(0), **options)

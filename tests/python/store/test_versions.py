@@ -23,6 +23,7 @@ def test_it_opens_and_takes_further_steps(folder, version, value):
     before, store = files_of(folder), tk.Store(folder)
     assert store.metrics() == METRICS and command_output("verify", folder).endswith("intact\n")
     zoo.assert_same(value(2), store.load())
+    command_output("prune", folder)
     assert files_of(folder) == before
 
     store.save(3, value(3))
