@@ -84,8 +84,9 @@ def test_an_output_folder(tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(FileExistsError, match="README"):
         tk.convert(source, tmp_path)
+    tk.Store(tmp_path / "run").save(0, 0)
     with pytest.raises(OSError, match="store"):
-        tk.convert(source, tk.Store(tmp_path / "run").directory)
+        tk.convert(source, tmp_path / "run")
 
 
 def test_a_rule_of_an_average_may_be_for_one_input(path, tmp_path):

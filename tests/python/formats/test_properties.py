@@ -125,9 +125,11 @@ def test_a_thousand_flipped_bits_are_errors_or_harmless(stored):
             tk.load(target, verify=False)
         flip_bit(file, *divmod(bit, 8))
     print(f"{errors} errors, {1000 - errors} identical")
-    assert errors > 500
+    assert errors == 0 if (target / "packs").exists() else errors > 500
 
 
+# Parity makes up for some of a store's.
+@pytest.mark.parametrize("stored", ["torch", "safetensors", "distributed"], indirect=True)
 def test_every_truncation_is_an_error(stored):
     target, files = stored
     for file in files:
