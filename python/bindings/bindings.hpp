@@ -17,6 +17,7 @@ void bind_python2(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_background(nb::module_& module);
 void bind_store(nb::module_& module);
+void bind_trainers(nb::module_& module);
 void bind_dcp(nb::module_& module);
 
 }  // namespace tensorkeep::python

@@ -19,5 +19,6 @@ NB_MODULE(_core, module) {
   bind_devices(module);
   bind_background(module);
   bind_store(module);
+  bind_trainers(module);
   bind_dcp(module);
 }

@@ -61,6 +61,14 @@ void bind_store(nb::module_& module) {
            [](Store& store, std::int64_t step) {
              return without_handlers([&] { return store.discard_after(step); });
            })
+      .def("remove",
+           [](const Store& store, const std::vector<std::int64_t>& steps) {
+             without_handlers([&] { store.client()->remove({steps.begin(), steps.end()}); });
+           })
+      .def("expect_kept",
+           [](const Store& store, std::size_t count) {
+             without_handlers([&] { store.client()->expect_kept(count); });
+           })
       .def("close", [](Store& store) { without_handlers([&] { store.close(); }); })
       .def("steps",
            [](const Store& store) { return without_handlers([&] { return store.steps(); }); })

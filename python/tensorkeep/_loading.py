@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep import _core
 from tensorkeep._checkpoint import Checkpoint
-from tensorkeep._errors import FormatError
+from tensorkeep._errors import FormatError, UntrustedError
 from tensorkeep._graph._build import build
+from tensorkeep._graph._reduce import capture
 from tensorkeep._trust._policy import Policy
 
 if TYPE_CHECKING:
@@ -23,6 +25,20 @@ def materialize(
     verify: bool = True,
 ) -> Any:
     return build(root, policy, map_location, Checkpoint._from_saved, mmap, verify)
+
+
+def require_loadable(
+    value: object,
+    trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
+    rename: Mapping[str, object] | None = None,
+) -> None:
+    """Raise now what loading `value` with these options would raise after a preemption."""
+    try:
+        Policy(trusted, rename, imports=imports).audit(_core.as_loaded(capture(value)))
+    except UntrustedError as error:
+        error.add_note("It was not saved, because training could not have resumed from it.")
+        raise
 
 
 def whole_value(file: _core.File) -> _core.Node:

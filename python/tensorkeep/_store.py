@@ -15,6 +15,7 @@ from tensorkeep._io import _background, _files
 from tensorkeep._io._urls import StorageOptions
 
 Mode: TypeAlias = Literal["min", "max"]
+KeepBest: TypeAlias = tuple[str, Mode, int]
 
 
 class Store:
@@ -37,24 +38,35 @@ class Store:
         directory: str | os.PathLike[str],
         *,
         keep_last: int | None = None,
-        keep_best: tuple[str, Mode, int] | None = None,
+        keep_best: KeepBest | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        if keep_best is not None and [*map(type, keep_best)][:2] + [len(keep_best)] != [
-            str,
-            str,
-            3,
-        ]:
+        name = os.fsdecode(directory)
+        name = name.rstrip("/") if _files.is_url(name) else os.path.abspath(name)
+        self._storage_options = storage_options
+        # With the slash, no name is taken for a step.
+        self._open(
+            _files.resolve(os.path.join(name, ""), storage_options), name, keep_last, keep_best
+        )
+
+    @classmethod
+    def _at(
+        cls, folder: _core.Address, name: str, keep_last: int | None, keep_best: KeepBest | None
+    ) -> Store:
+        """For a place that has no URL."""
+        store = cls.__new__(cls)
+        store._open(folder, name, keep_last, keep_best)
+        return store
+
+    def _open(
+        self, folder: _core.Address, name: str, keep_last: int | None, keep_best: KeepBest | None
+    ) -> None:
+        if keep_best is not None and (len(keep_best) != 3 or not isinstance(keep_best[0], str)):
             raise TypeError(f'keep_best must be like ("loss", "min", 3), not {keep_best!r}')
         if (keep_last is not None and keep_last < 1) or (keep_best and keep_best[2] < 1):
             raise ValueError("keep_last and keep_best must keep at least one step")
-        name = os.fsdecode(directory)
-        self.directory = name.rstrip("/") if _files.is_url(name) else os.path.abspath(name)
-        self._keep_last, self._keep_best = keep_last, keep_best
-        self._storage_options = storage_options
+        self.directory, self._keep_last, self._keep_best = name, keep_last, keep_best
         best = keep_best and _core.KeepBest(keep_best[0], _goal(keep_best[1]), keep_best[2])
-        # With the slash, no name is taken for a step.
-        folder = _files.resolve(os.path.join(self.directory, ""), storage_options)
         self._core = _core.Store(folder, keep_last, best)
 
     def save(

@@ -59,6 +59,18 @@ void Client::apply_retention(std::int64_t saved_step) {
         [&] { prune(*folder, writer, {.retention = retention, .saved_step = saved_step}); });
 }
 
+void Client::expect_kept(std::size_t count) {
+  if (!retention.keep_last && !retention.keep_best)
+    writer.set_limits(ChainLimits::for_retention({.keep_last = count}));
+}
+
+void Client::remove(std::set<std::int64_t> steps) {
+  if (steps.empty()) return;
+  in_file(folder->label_of(std::nullopt), [&] {
+    after("the step is saved", [&] { prune(*folder, writer, {.unwanted = std::move(steps)}); });
+  });
+}
+
 std::string Client::write_shard(const std::string& name, const Graph& graph,
                                 bool is_self_contained) {
   const NewValue value = flatten(graph);

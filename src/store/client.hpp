@@ -15,6 +15,11 @@ struct Client {
   /// Saves a step, and then applies the retention.
   void save(std::int64_t step, NewValue value, const SaveOptions& options);
 
+  // For a trainer that has its own rules of retention. It says about how many steps those keep, and
+  // after each save which to remove.
+  void expect_kept(std::size_t count);
+  void remove(std::set<std::int64_t> steps);
+
   // A distributed checkpoint. Each rank writes its shard, and one then commits the step with what
   // they all have returned. That throws Outdated if pruning took a base meanwhile, and then shards
   // that are self-contained will do.

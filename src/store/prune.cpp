@@ -38,6 +38,7 @@ std::set<std::int64_t> steps_to_keep(const Index& index, const Pruning& pruning)
         retention.keep_best && steps[i].version1 && !steps[i].version1->damage.empty();
     if (steps.size() - i <= last || is_above || is_unranked) kept.insert(number);
   }
+  for (const std::int64_t number : pruning.unwanted) kept.erase(number);
   return kept;
 }
 

@@ -24,6 +24,7 @@ class SizeCounter {
 
 struct Pruning {
   Retention retention{};
+  std::set<std::int64_t> unwanted{};  ///< Whatever the retention says.
   /// No step above this one is removed, nor any above the latest.
   std::optional<std::int64_t> saved_step{};
   /// Read all that is kept first, and free all waste. Else it reads no data, unless the store is

@@ -9,6 +9,16 @@ void Writer::avoid(const PackId& id) {
   avoided_.insert(id);
 }
 
+ChainLimits Writer::limits() const {
+  const std::scoped_lock lock(mutex_);
+  return limits_;
+}
+
+void Writer::set_limits(const ChainLimits& limits) {
+  const std::scoped_lock lock(mutex_);
+  limits_ = limits;
+}
+
 void Writer::check(const Index& index, std::int64_t number, const SaveOptions& options) const {
   if (number < 0) throw std::invalid_argument("a step cannot be negative");
   if (!options.overwrite && index.find(number)) {
@@ -48,7 +58,7 @@ WrittenPart Writer::write(const Index& index, const std::string& name, const New
   lock.unlock();
   try {
     const History history(*folder_, index, parts, known, avoided);
-    WrittenPart written = write_part(*folder_, index.sequence, name, value, history, limits_);
+    WrittenPart written = write_part(*folder_, index.sequence, name, value, history, limits());
     remember(written);
     return written;
   } catch (const std::filesystem::filesystem_error&) {

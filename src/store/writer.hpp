@@ -16,7 +16,8 @@ class Writer {
   Writer(std::shared_ptr<const Folder> folder, const ChainLimits& limits)
       : folder_(std::move(folder)), limits_(limits) {}
 
-  ChainLimits limits() const { return limits_; }
+  ChainLimits limits() const;
+  void set_limits(const ChainLimits& limits);
 
   /// From now on it builds on nothing in this pack, which is damaged.
   void avoid(const PackId& id);

@@ -61,25 +61,40 @@ def start(name: str, prepare: Callable[[], Callable[[], Any]]) -> Save:
             save, work = Save(name), [prepare()]
             settle()  # For one that a signal handler has started meanwhile.
 
-            def run() -> None:
-                try:
-                    # Taken out, so that the copy's memory is free before anyone hears of the end.
-                    outcome = work.pop()()
-                except BaseException as error:
-                    save.set_exception(_without_locals(error))
-                else:
-                    save.set_result(outcome)
-
-            if threading._SHUTTING_DOWN:  # type: ignore[attr-defined]
-                run()  # Nothing would wait for a thread now.
-                _saves.append(save)
-                _finish_at_exit()
-            else:
-                _register_exit()
-                save.thread = threading.Thread(target=run, name="tensorkeep-save", daemon=False)
-                save.thread.start()
-                _saves.append(save)
+            _launch(save, work)
     return save
+
+
+def follow(name: str, work: Callable[[], Any]) -> None:
+    """Do `work` once the running save has succeeded, without waiting for that here."""
+    with _starting:
+        earlier = list(_saves)
+
+        def unless_failed() -> Any:
+            return None if any(save.settle() for save in earlier) else work()
+
+        _launch(Save(name), [unless_failed])
+
+
+def _launch(save: Save, work: list[Callable[[], Any]]) -> None:
+    def run() -> None:
+        try:
+            # Taken out, so that the copy's memory is free before anyone hears of the end.
+            outcome = work.pop()()
+        except BaseException as error:
+            save.set_exception(_without_locals(error))
+        else:
+            save.set_result(outcome)
+
+    if threading._SHUTTING_DOWN:  # type: ignore[attr-defined]
+        run()  # Nothing would wait for a thread now.
+        _saves.append(save)
+        _finish_at_exit()
+    else:
+        _register_exit()
+        save.thread = threading.Thread(target=run, name="tensorkeep-save", daemon=False)
+        save.thread.start()
+        _saves.append(save)
 
 
 @contextlib.contextmanager
