@@ -1,0 +1,1 @@
+"""What the plugins for transformers' Trainer and for Lightning are made of."""

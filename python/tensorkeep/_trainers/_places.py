@@ -1,0 +1,163 @@
+"""Where a Trainer's checkpoints go: `checkpoint-N` folders, or the steps of a store."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from tensorkeep import _commands, _core
+from tensorkeep._errors import CorruptError
+from tensorkeep._graph._reduce import capture
+from tensorkeep._io import _files
+from tensorkeep._store import Store
+
+_FOLDER = re.compile(r"checkpoint-(\d+)")
+_WEIGHTS = ("model.safetensors", "adapter_model.safetensors")
+_UNFINISHED = ".tensorkeep-unfinished-"
+
+
+@dataclasses.dataclass
+class Files:
+    """A checkpoint's folder, in memory. Its values are not copies."""
+
+    contents: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # Of the values.
+
+    def add_value(self, path: str, value: object, metadata: Mapping[str, str] | None) -> None:
+        self.contents[path], self.metadata[path] = value, dict(metadata or {})
+
+    def add_files_in(self, folder: Path) -> None:
+        for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+            data = file.read_bytes()
+            is_large = len(data) >= 1 << 18
+            content = torch.frombuffer(bytearray(data), dtype=torch.uint8) if is_large else data
+            self.contents[file.relative_to(folder).as_posix()] = content
+
+    def capture(self) -> _core.Node:
+        """As src/model/folder_value.hpp describes."""
+        model = next(filter(self.metadata.__contains__, _WEIGHTS), "")
+        layout = {"checkpoints": self.metadata, "model": model}
+        return capture({".tensorkeep-folder": layout, **self.contents})
+
+
+class Place(Protocol):
+    name: str
+
+    def steps(self) -> list[int]:
+        """Oldest first."""
+
+    def prepare(self, step: int, files: Files, metrics: dict[str, float]) -> Callable[[], None]:
+        """Copy the values, and return what writes them."""
+
+    def remove(self, steps: list[int]) -> None:
+        """On the thread of a background save too."""
+
+    def opened(self, step: int) -> contextlib.AbstractContextManager[str]:
+        """A verified folder."""
+
+
+class Folders:
+    def __init__(self, run: str) -> None:
+        self.name = os.path.abspath(run)
+        self._run = Path(self.name)
+
+    def steps(self) -> list[int]:
+        # The stock Trainer writes this file last, and leaves a folder without it if it is killed.
+        states = self._run.glob("checkpoint-*/trainer_state.json")
+        steps = (step_of(file.parent.name) for file in states)
+        return sorted(step for step in steps if step is not None)
+
+    def prepare(self, step: int, files: Files, metrics: dict[str, float]) -> Callable[[], None]:
+        copy = _core.snapshot(files.capture())
+
+        def write() -> None:
+            self._run.mkdir(parents=True, exist_ok=True)
+            for killed in self._run.glob(f"{_UNFINISHED}*"):
+                shutil.rmtree(killed, ignore_errors=True)
+            with self._hidden() as hidden:
+                _core.write_folder(copy, _files.resolve_now(hidden / "new"))
+                with contextlib.suppress(FileNotFoundError):
+                    self._folder(step).rename(hidden / "old")
+                (hidden / "new").rename(self._folder(step))
+                _core.sync_folder(_files.resolve_now(self._run))
+
+        return write
+
+    def remove(self, steps: list[int]) -> None:
+        with self._hidden() as hidden:
+            for step in steps:
+                self._folder(step).rename(hidden / str(step))
+
+    def opened(self, step: int) -> contextlib.AbstractContextManager[str]:
+        return verified(str(self._folder(step)))
+
+    def _folder(self, step: int) -> Path:
+        return self._run / f"checkpoint-{step}"
+
+    @contextlib.contextmanager
+    def _hidden(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=self._run) as folder:
+            yield Path(folder)
+
+
+class Steps:
+    """`scratch` is a folder with room for one checkpoint."""
+
+    def __init__(self, store: Store, scratch: str) -> None:
+        self.name, self._core, self._scratch = store.directory, store._core, Path(scratch)
+
+    def steps(self) -> list[int]:
+        return list(self._core.log())
+
+    def prepare(self, step: int, files: Files, metrics: dict[str, float]) -> Callable[[], None]:
+        return self._core.prepare(step, files.capture(), metrics, True).write
+
+    def remove(self, steps: list[int]) -> None:
+        self._core.remove(steps)
+
+    def opened(self, step: int) -> contextlib.AbstractContextManager[str]:
+        return exported(self._core.address(step), self._scratch)
+
+
+@contextlib.contextmanager
+def verified(folder: str) -> Iterator[str]:
+    if (report := _commands.verify(folder)).damaged:
+        raise CorruptError(
+            " ".join(str(report).split()),
+            file=_files.name_of(folder),
+            remedy="Restore it, or resume from an earlier checkpoint",
+        )
+    yield folder
+
+
+@contextlib.contextmanager
+def exported(step: _core.Address, scratch: Path) -> Iterator[str]:
+    """The host loads from a folder alone."""
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        with _files.parsed(step, True) as file:
+            _core.write_folder(file.root, _files.resolve_now(scratch))
+        yield str(scratch)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def surplus(steps: list[int], limit: int | None, best: int | None) -> list[int]:
+    """Those that `save_total_limit` does not keep. It always keeps the newest and the best."""
+    if limit is None or limit <= 0:
+        return []
+    return [step for step in steps[:-1] if step != best][: max(0, len(steps) - limit)]
+
+
+def step_of(folder: str | None) -> int | None:
+    name = _FOLDER.fullmatch(os.path.basename(folder or ""))
+    return int(name[1]) if name else None

@@ -1,0 +1,332 @@
+"""transformers' Trainer, with checkpoints that are whole, verified and written in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+from transformers import TrainerCallback, TrainerState, modeling_utils
+from transformers.trainer import TRAINER_STATE_NAME
+
+from tensorkeep import _api
+from tensorkeep._errors import MismatchError
+from tensorkeep._io import _background, _files
+from tensorkeep._loading import require_loadable
+from tensorkeep._store import Store
+from tensorkeep._trainers import _places
+from tensorkeep._trainers._hosts import replacing, require_version
+
+__all__ = ["Trainer", "TrainerMixin"]
+
+require_version(transformers, (5, 27), (5, 28))
+
+if TYPE_CHECKING:
+    _Base = transformers.Trainer
+else:
+    _Base = object
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Put it before any Trainer: `class Mine(TrainerMixin, Seq2SeqTrainer): ...`.
+
+    Args:
+        store: A `tk.Store`, or its folder or URL, to keep the checkpoints in place of folders.
+        background: Whether training goes on while a checkpoint is written. By default it does,
+            unless a callback may read the checkpoint in its `on_save`.
+        trusted: As in `tk.load`, for what the optimizer's state holds besides data.
+        imports: As in `tk.load`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        store: Store | str | os.PathLike[str] | None = None,
+        background: bool | None = None,
+        trusted: Iterable[object] = (),
+        imports: Iterable[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        self.store = store if store is None or isinstance(store, Store) else Store(store)
+        self._in_background = background
+        self._trust: dict[str, Any] = {"trusted": list(trusted), "imports": imports}
+        self._is_first_save, self._trial = True, None
+        self._resumed = contextlib.ExitStack()  # The folder that training resumes from.
+        self._staging: str | None = None  # While the host writes a checkpoint.
+        self._loading_from: str | None = None
+        self._resumed_best: str | None = None
+        super().__init__(*args, **kwargs)
+        _refuse_other_modes(self)
+        if self.store and (limit := self.args.save_total_limit or 0) > 0:
+            self.store._core.expect_kept(limit)
+
+    def train(
+        self,
+        resume_from_checkpoint: str | os.PathLike[str] | bool | None = None,
+        trial: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """`resume_from_checkpoint` may also be a step of a store, or "auto" for the latest if any."""
+        self._is_first_save, self._trial = True, trial
+        _background.wait()
+        with self._resumed:
+            folder = self._open_for_resume(resume_from_checkpoint)
+            state = folder and TrainerState.load_from_json(os.path.join(folder, TRAINER_STATE_NAME))
+            self._resumed_best = state.best_model_checkpoint if state else None
+            try:
+                return super().train(folder, trial, *args, **kwargs)
+            finally:
+                _background.settle()
+
+    def _place(self) -> _places.Place:
+        if self.store is None:
+            return _places.Folders(super()._get_output_dir(self._trial))
+        return _places.Steps(self.store, self._scratch())
+
+    def _scratch(self) -> str:
+        return os.path.join(self.args.output_dir, f".tensorkeep-step-{self.args.process_index}")
+
+    def _open_for_resume(self, wanted: str | os.PathLike[str] | bool | None) -> str | None:
+        if wanted == "auto" and self.args.save_only_model:
+            raise ValueError("with save_only_model, a checkpoint lacks what it takes to resume")
+        if not wanted:
+            if self.store and self.store.steps():
+                raise FileExistsError(
+                    f"{self.store} holds a run, which this one would overwrite. "
+                    'Pass resume_from_checkpoint="auto", or choose another store'
+                )
+            return None
+        if wanted is True or wanted == "auto":
+            place = self._place()
+            if (step := next(reversed(place.steps()), None)) is None and wanted is True:
+                raise ValueError(f"No valid checkpoint found in {_files.name_of(place.name)}")
+            return None if step is None else self._resumed.enter_context(place.opened(step))
+        if os.path.isfile(os.path.join(wanted, TRAINER_STATE_NAME)):
+            return self._resumed.enter_context(_places.verified(os.fspath(wanted)))
+        address = _files.resolve(wanted, self.store and self.store._storage_options)
+        return self._resumed.enter_context(_places.exported(address, Path(self._scratch())))
+
+    # Saving. The host does its own, into a temporary folder, and its large values are taken on their
+    # way there. So whatever it or a subclass does to the weights or adds to the folder is kept.
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return self._staging or super()._get_output_dir(trial)  # type: ignore[no-any-return]
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._staging is None:
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        place, step = self._place(), self.state.global_step
+        self._resumed.close()
+        _background.settle()
+        files = self._collect(functools.partial(super()._save_checkpoint, model, trial), step)
+        if not self.args.should_save:
+            return
+        if self._is_first_save:
+            self._is_first_save = False
+            for name in files.metadata:
+                require_loadable(files.contents[name], **self._trust)
+        best = _places.step_of(self.state.best_model_checkpoint)
+        limit = self.args.save_total_limit
+
+        def prepare() -> Callable[[], None]:
+            write = place.prepare(step, files, _logged_at(self.state, step))
+
+            def write_and_rotate() -> None:
+                write()
+                steps = [old for old in place.steps() if old < step]
+                if surplus := _places.surplus([*steps, step], limit, best):
+                    place.remove(surplus)
+
+            return write_and_rotate
+
+        _background.start(place.name, prepare)
+        if self._must_wait():
+            _background.wait()
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(self._folder_for(step))
+
+    def _collect(self, save: Callable[[], None], step: int) -> _places.Files:
+        files, best_before = _places.Files(), self.state.best_model_checkpoint
+        with tempfile.TemporaryDirectory(prefix="tensorkeep-") as staging:
+            folder = Path(staging, f"checkpoint-{step}")
+            self._staging = staging
+            try:
+                with _taking_values(folder, files):
+                    save()
+            finally:
+                self._staging = None
+            is_best = self.state.best_global_step == step
+            self.state.best_model_checkpoint = self._folder_for(step) if is_best else best_before
+            if self.args.should_save:
+                self.state.save_to_json(str(folder / TRAINER_STATE_NAME))
+            files.add_files_in(folder)
+        if self.args.world_size > 1:
+            others: list[Any] = [None] * self.args.world_size
+            dist.all_gather_object(others, _places.Files() if self.args.should_save else files)
+            for other in others:
+                files.contents |= other.contents
+                files.metadata |= other.metadata
+        return files
+
+    def _folder_for(self, step: int) -> str:
+        return os.path.join(self._get_output_dir(self._trial), f"checkpoint-{step}")
+
+    def _must_wait(self) -> bool:
+        if self._in_background is not None:
+            return not self._in_background or self.args.push_to_hub
+        return self.args.push_to_hub or any(map(_reads_checkpoint, self.callback_handler.callbacks))
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        _background.wait()
+        self.accelerator.wait_for_everyone()
+        return super()._finalize_training(*args, **kwargs)
+
+    # Loading.
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._init_training_state(*args, **kwargs)
+        # The host forgets a best checkpoint that is not in the very folder where it was.
+        best = _places.step_of(self._resumed_best)
+        if best is not None and best in self._place().steps():
+            self.state.best_model_checkpoint = self._folder_for(best)
+        return result
+
+    @contextlib.contextmanager
+    def _loading(self, folder: str | None) -> Iterator[None]:
+        def load(file: Any, map_location: Any = None, **_: Any) -> Any:
+            return _api.load(file, map_location, **self._trust)
+
+        self._loading_from = folder
+        with replacing(torch, "load", load):
+            yield
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        with self._loading(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with self._loading(checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        with self._loading(checkpoint):
+            super()._load_scaler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        with self._loading(checkpoint):
+            super()._load_rng_state(checkpoint)
+
+    def _load_best_model(self) -> None:
+        best = self.state.best_model_checkpoint
+        step = _places.step_of(best)
+        self._resumed.close()
+        is_stored = self.store is not None and step in self.store.steps()
+        opened = (
+            self._place().opened(step) if is_stored and step is not None else _places.verified(best)
+        )
+        with opened as folder, self._loading(folder):
+            self.state.best_model_checkpoint = folder
+            try:
+                super()._load_best_model()
+            finally:
+                self.state.best_model_checkpoint = best
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """Some models are saved under other keys than they have, and the host would pass over those."""
+        if not load_result.unexpected_keys:
+            super()._issue_warnings_after_load(load_result)
+            return
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        left_over = load_result.unexpected_keys
+        if isinstance(model, transformers.PreTrainedModel):
+            saved, report = type(model).from_pretrained(
+                self._loading_from, config=model.config, dtype=model.dtype, output_loading_info=True
+            )
+            left_over = [*report["unexpected_keys"], *report["missing_keys"]]
+            if not left_over:
+                model.load_state_dict(saved.state_dict())
+                return
+        raise MismatchError(
+            f"its weights are not those of this model: {sorted(left_over)[:5]}",
+            file=_files.name_of(self._loading_from or ""),
+        )
+
+
+class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+    """`transformers.Trainer`, with the arguments of `TrainerMixin` too."""
+
+
+def _refuse_other_modes(trainer: Any) -> None:
+    modes = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
+        "a model that is sharded across ranks": trainer.is_distributed_loading_by_transformers,
+        "XLA": transformers.utils.is_torch_xla_available(),
+        "SageMaker's model parallelism": transformers.utils.is_sagemaker_mp_enabled(),
+        "save_on_each_node": trainer.args.save_on_each_node,
+        "push_to_hub with a store": trainer.args.push_to_hub and trainer.store,
+    }
+    for mode, is_used in modes.items():
+        if is_used:
+            raise ValueError(f"tensorkeep's Trainer does not handle {mode}. Use transformers' own")
+
+
+@contextlib.contextmanager
+def _taking_values(folder: Path, files: _places.Files) -> Iterator[None]:
+    """What the host would save as weights or as the optimizer's state in `folder` goes to `files`."""
+
+    def instead_of(
+        save: Callable[..., None], is_wanted: Callable[[Path], bool]
+    ) -> Callable[..., None]:
+        def take(value: object, file: Any, *args: Any, **kwargs: Any) -> None:
+            path = Path(os.fsdecode(file)) if _files.is_path(file) else Path()
+            if not path.is_relative_to(folder) or not is_wanted(path):
+                return save(value, file, *args, **kwargs)
+            metadata = kwargs.get("metadata", args[0] if args else None)
+            files.add_value(path.relative_to(folder).as_posix(), value, metadata)
+
+        return take
+
+    take_weights = instead_of(
+        safetensors.torch.save_file, lambda path: path.suffix == ".safetensors"
+    )
+    take_state = instead_of(torch.save, lambda path: path.suffix == ".pt")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replacing(torch, "save", take_state))
+        stack.enter_context(replacing(safetensors.torch, "save_file", take_weights))
+        for module in filter(None, (modeling_utils, sys.modules.get("peft.peft_model"))):
+            stack.enter_context(replacing(module, "safe_save_file", take_weights))
+        yield
+
+
+def _logged_at(state: TrainerState, step: int) -> dict[str, float]:
+    return {
+        name: float(value)
+        for entry in state.log_history[-8:]
+        if entry.get("step") == step
+        for name, value in entry.items()
+        if name != "step" and isinstance(value, int | float)
+    }
+
+
+def _reads_checkpoint(callback: Any) -> bool:
+    on_save = type(callback).on_save
+    if on_save is TrainerCallback.on_save:
+        return False
+    if not on_save.__module__.startswith("transformers."):
+        return True
+    # The host's own integrations do, if they have been asked to upload it.
+    uploads = getattr(callback, "_log_model", getattr(callback, "_log_artifacts", True))
+    return bool(getattr(uploads, "is_enabled", uploads))

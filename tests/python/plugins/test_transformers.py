@@ -1,0 +1,226 @@
+"""tensorkeep.transformers, against the stock Trainer."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import peft
+import pytest
+import torch
+import transformers
+
+import tensorkeep as tk
+import zoo
+from servers import free_ports
+from support import child_environment, command_output, flip_bit
+from tensorkeep import _core
+from tensorkeep.transformers import Trainer, TrainerMixin
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+DATA = [{"input_ids": [1 + i, 2, 3 + i], "labels": [1 + i, 2, 3 + i]} for i in range(12)]
+WHERE = pytest.mark.parametrize("where", ["folders", "store"])
+
+
+def gpt2():
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=32, n_positions=8)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def lora():
+    return peft.get_peft_model(gpt2(), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+
+
+def mixtral():
+    """Its experts are saved under other keys than it has."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 32}
+    config = transformers.MixtralConfig(num_attention_heads=2, num_key_value_heads=2, **sizes)
+    return transformers.MixtralForCausalLM(config)
+
+
+class Plain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(32, 4)
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.table(input_ids).square().mean()}
+
+
+def trainer(folder, make=gpt2, cls=Trainer, where="folders", options=None, **arguments):
+    transformers.set_seed(0)
+    arguments = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2} | arguments
+    kind = transformers.Seq2SeqTrainingArguments
+    settings = kind(folder, use_cpu=True, learning_rate=0.01, logging_steps=2, **arguments)
+    options = (options or {}) | ({"store": f"{folder}-store"} if where == "store" else {})
+    return cls(make(), settings, train_dataset=DATA, eval_dataset=DATA, **options)
+
+
+def trained(*args, resume=None, **options):
+    result = trainer(*args, **options)
+    result.train(resume_from_checkpoint=resume)
+    return result
+
+
+class Stop(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 4
+
+
+def assert_same_weights(a, b):
+    zoo.assert_same(dict(a.model.state_dict()), dict(b.model.state_dict()))
+
+
+def test_its_folders_are_the_stock_ones_with_checksums(tmp_path):
+    stock, ours = trained(tmp_path / "stock", cls=transformers.Trainer), trained(tmp_path / "ours")
+    assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "stock"))
+    folder = tmp_path / "ours" / "checkpoint-4"
+    assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "stock" / "checkpoint-4"))
+    assert tk.verify(folder / "model.safetensors").checksums
+    assert_same_weights(
+        stock, trained(tmp_path / "a", cls=transformers.Trainer, resume=str(folder))
+    )
+    assert_same_weights(stock, trained(tmp_path / "b", resume=tmp_path / "stock" / "checkpoint-4"))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours" / "checkpoint-6")
+    zoo.assert_same(dict(ours.model.state_dict()), dict(loaded.state_dict()))
+
+
+@WHERE
+@pytest.mark.parametrize("make", [gpt2, lora, mixtral, Plain])
+def test_it_resumes_if_there_is_anything_to_resume_from(tmp_path, make, where):
+    trained(tmp_path / "run", make, where=where, resume="auto", options={"callbacks": [Stop()]})
+    resumed = trained(tmp_path / "run", make, where=where, resume="auto")
+    assert_same_weights(trained(tmp_path / "unbroken", make, transformers.Trainer), resumed)
+    assert resumed._initial_global_step == 4
+
+
+def test_a_step_of_its_store_exports_as_a_folder(tmp_path):
+    ours = trained(tmp_path / "run", where="store")
+    assert not os.listdir(tmp_path / "run") and "loss" in ours.store.metrics()[4]
+    command_output("export", ours.store.path(4), folder := tmp_path / "checkpoint-4")
+    assert_same_weights(ours, trained(tmp_path / "a", cls=transformers.Trainer, resume=str(folder)))
+    assert_same_weights(ours, trained(tmp_path / "b", resume=ours.store.path(2)))
+    with pytest.raises(FileExistsError, match="auto"):
+        trained(tmp_path / "run", where="store")
+
+
+@WHERE
+@pytest.mark.parametrize("make", [gpt2, lora])
+def test_the_limit_spares_the_best_which_is_loaded_at_the_end(tmp_path, where, make):
+    # The highest loss counts as the best, so that it is the first.
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    best |= {"greater_is_better": True, "save_total_limit": 2, "max_steps": 8}
+    stock = trained(tmp_path / "stock", make, transformers.Trainer, **best)
+    trained(tmp_path / "run", make, where=where, options={"callbacks": [Stop()]}, **best)
+    ours = trained(tmp_path / "run", make, where=where, resume=True, **best)
+    assert_same_weights(stock, ours)
+    assert ours._place().steps() == [2, 8]
+    assert ours.state.best_model_checkpoint == str(tmp_path / "run" / "checkpoint-2")
+
+
+def test_training_goes_on_and_an_old_folder_stays_until_the_new_is_safe(tmp_path, monkeypatch):
+    write, has_gone_on, seen = _core.write_folder, threading.Event(), []
+
+    class Watch(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 4:
+                seen.append([path.name for path in tmp_path.glob("checkpoint-*")])
+                has_gone_on.set()
+
+    def write_late(*arguments):
+        assert not list(tmp_path.glob("checkpoint-*")) or has_gone_on.wait(20)
+        write(*arguments)
+
+    monkeypatch.setattr(_core, "write_folder", write_late)
+    trained(tmp_path, save_total_limit=1, options={"callbacks": [Watch()]})
+    assert seen == [["checkpoint-2"]] and os.listdir(tmp_path) == ["checkpoint-6"]
+
+
+def test_a_callback_finds_the_folder_in_on_save(tmp_path):
+    class Upload(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            found.append((tmp_path / f"checkpoint-{state.global_step}" / "optimizer.pt").exists())
+
+    found = []
+    trained(tmp_path, options={"callbacks": [Upload()]})
+    assert found == [True] * 3
+
+
+def test_a_failed_save_fails_the_training(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(_core, "write_folder", fail)
+    with pytest.raises(OSError, match="disk is full"):
+        trained(tmp_path, max_steps=2)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt"])
+def test_a_flipped_bit_is_an_error(tmp_path, name):
+    trained(tmp_path, max_steps=2)
+    file = tmp_path / "checkpoint-2" / name
+    flip_bit(file, file.stat().st_size // 2)
+    with pytest.raises(tk.CorruptError, match=name):
+        trained(tmp_path, resume="auto")
+
+
+def test_half_a_stock_folder_is_passed_over_and_another_model_is_refused(tmp_path):
+    trained(tmp_path, max_steps=4)
+    (tmp_path / "checkpoint-4" / "trainer_state.json").unlink()
+    assert trained(tmp_path, resume="auto")._initial_global_step == 2
+    with pytest.raises(tk.MismatchError, match="not those of this model"):
+        trained(tmp_path, Plain, resume="auto")
+
+
+class Note:
+    pass
+
+
+def test_what_could_not_be_resumed_is_reported_at_the_first_save(tmp_path):
+    def start(**options):
+        result = trainer(tmp_path, options=options)
+        result.create_optimizer()
+        result.optimizer.param_groups[0]["note"] = Note()
+        return result
+
+    with pytest.raises(tk.UntrustedError, match="Note"):
+        start().train()
+    start(trusted=[Note]).train()
+    with pytest.raises(tk.UntrustedError, match="Note"):
+        start().train("auto")
+    start(trusted=[Note]).train("auto")
+
+
+def test_the_mixin_and_modes_that_are_refused(tmp_path):
+    class Mine(TrainerMixin, transformers.Seq2SeqTrainer):
+        pass
+
+    assert trained(tmp_path / "run", cls=Mine, where="store").store.steps() == [2, 4, 6]
+    with pytest.raises(ValueError, match="save_on_each_node"):
+        trainer(tmp_path, save_on_each_node=True)
+    with pytest.raises(ValueError, match="save_only_model"):
+        trained(tmp_path, save_only_model=True, resume="auto")
+
+
+def test_two_ranks_resume(tmp_path):
+    (script := tmp_path / "job.py").write_text("""
+import os, sys, transformers
+from test_transformers import Stop, assert_same_weights, trained
+
+options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
+unbroken = trained(f"{sys.argv[1]}/stock", cls=transformers.Trainer, **options)
+for where in ("folders", "store"):
+    folder = f"{sys.argv[1]}/{where}"
+    trained(folder, where=where, options={"callbacks": [Stop()]}, **options)
+    resumed = trained(folder, where=where, resume="auto", **options)
+    assert resumed.args.world_size == 2 and resumed._initial_global_step == 4
+    assert_same_weights(unbroken, resumed)
+os._exit(0)
+""")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}", script, tmp_path]
+    environment = child_environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert (tmp_path / "folders" / "checkpoint-4" / "rng_state_1.pth").exists()
