@@ -8,8 +8,9 @@ import platform
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, SupportsFloat
 
 import mlflow
 import torch
@@ -18,8 +19,19 @@ from mlflow.models import Model
 from torch import nn
 
 from tensorkeep import _api
-from tensorkeep._mlflow import _environment, _layout, _loading, _module, _saving
+from tensorkeep._io import _background
+from tensorkeep._loading import require_loadable
+from tensorkeep._mlflow import (
+    _artifacts,
+    _checkpoints,
+    _environment,
+    _layout,
+    _loading,
+    _module,
+    _saving,
+)
 from tensorkeep._mlflow._pyfunc import Predictor
+from tensorkeep._store import KeepBest, as_floats
 from tensorkeep._torch._devices import MapLocation
 from tensorkeep._trust._resolver import package_names
 
@@ -27,8 +39,10 @@ __all__ = [
     "FLAVOR_NAME",
     "get_default_conda_env",
     "get_default_pip_requirements",
+    "load_checkpoint",
     "load_model",
     "load_state_dict",
+    "log_checkpoint",
     "log_model",
     "log_state_dict",
     "save_model",
@@ -69,6 +83,62 @@ def load_state_dict(
             verify = options.get("verify", True)
             return _api.load_state_dict(_layout.stock_file(path), map_location, verify=verify)
         return _api.load(path / _layout.WEIGHTS if path.is_dir() else path, map_location, **options)
+
+
+def log_checkpoint(
+    checkpoint: object,
+    step: int,
+    metrics: Mapping[str, SupportsFloat] | None = None,
+    *,
+    keep_last: int | None = None,
+    keep_best: KeepBest | None = None,
+    run_id: str | None = None,
+    artifact_path: str = "checkpoints",
+    overwrite: bool = False,
+    trusted: Iterable[object] = (),
+    imports: Iterable[str] = (),
+) -> Future[None]:
+    """Save a step to the store in a run's artifacts, by default the active run's, and log `metrics`.
+
+    It returns a future once the tensors are copied. `keep_last`, `keep_best` and `overwrite` are
+    as for a `tk.Store`. The checkpoint must load with `trusted` and `imports`.
+    """
+    run_id = run_id or (mlflow.active_run() or mlflow.start_run()).info.run_id
+    rules = keep_last, keep_best and tuple(keep_best)
+    store = _checkpoints.writer_for(mlflow.get_tracking_uri(), run_id, artifact_path, *rules)
+    require_loadable(checkpoint, trusted, imports)
+    upload = store.save(step, checkpoint, metrics, background=True, overwrite=overwrite)
+    if metrics:
+        mlflow.log_metrics(as_floats(metrics), step=int(step), run_id=run_id)
+    assert upload is not None
+    return upload
+
+
+def load_checkpoint(
+    run_id: str | None = None,
+    step: int | tuple[str, Literal["min", "max"]] | None = None,
+    *,
+    artifact_path: str = "checkpoints",
+    **options: Any,
+) -> Any:
+    """A step that `log_checkpoint` saved, by default the active run's latest.
+
+    `step` may also name the best, as in `("loss", "min")`. A run that has no such step is a
+    FileNotFoundError. `options` are those of `tk.load`.
+    """
+    if run_id is None and (run := mlflow.active_run()):
+        run_id = run.info.run_id
+    if run_id is None:
+        raise ValueError("there is no active run, so pass run_id")
+    _background.settle()
+    store = _checkpoints.open_store(run_id, artifact_path)
+    number = store.best(*step) if isinstance(step, tuple) else step
+    if number is None and step is not None:
+        raise FileNotFoundError(f"no checkpoint of the run {run_id} has a value for {step}")
+    try:
+        return store.load(number, **options)
+    finally:
+        _artifacts.forget_downloads()
 
 
 def get_default_pip_requirements() -> list[str]:
