@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -10,7 +11,7 @@ import traceback
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
-from flytekit import FlyteContext, HashMethod
+from flytekit import FlyteContext, HashMethod, PythonFunctionTask
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.type_engine import TypeEngine, TypeTransformer, TypeTransformerFailedError
 
@@ -24,7 +25,14 @@ from flytekit.models.types import LiteralType
 
 from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._flyte import _arguments, _fields, _types
-from tensorkeep._flyte._host import CheckpointUris, Host, failing_as, pointer_in, register_first
+from tensorkeep._flyte._host import (
+    CheckpointUris,
+    Host,
+    failing_as,
+    pointer_in,
+    register_first,
+    running_task,
+)
 from tensorkeep._flyte._types import KINDS, Kind, Options
 
 __all__ = ["Hashed", "Options", "load_checkpoint", "save_checkpoint"]
@@ -35,9 +43,15 @@ T = TypeVar("T")
 Hashed: TypeAlias = Annotated[T, HashMethod(_types.content_hash)]
 
 
-def save_checkpoint(checkpoint: Checkpoint) -> None:
-    """Keep `checkpoint` for the running task's next attempt, in place of any earlier one."""
-    _Flytekit().save_checkpoint(checkpoint)
+def save_checkpoint(
+    checkpoint: Checkpoint, options: Options | None = None, *, background: bool = False
+) -> None:
+    """Keep `checkpoint` for the running task's next attempt, in place of any earlier one.
+
+    It must load with `options`, by default those that the task gave `load_checkpoint`. With
+    `background` this returns once the tensors are copied, and the task ends after the save does.
+    """
+    _Flytekit().save_checkpoint(checkpoint, options, background)
 
 
 def load_checkpoint(options: Options | None = None) -> Checkpoint | None:
@@ -132,7 +146,19 @@ class _Transformer(TypeTransformer):  # type: ignore[misc]
         return _types.summary(python_val)
 
 
+def _wait_for_saves_in(task_class: Any) -> None:
+    execute = task_class.execute
+
+    @functools.wraps(execute)
+    def execute_and_wait(*args: Any, **kwargs: Any) -> Any:
+        with running_task():
+            return execute(*args, **kwargs)
+
+    task_class.execute = execute_and_wait
+
+
 def _register() -> None:
+    _wait_for_saves_in(PythonFunctionTask)
     transformers = {kind.base: _Transformer(kind) for kind in KINDS}
     register_first(
         TypeEngine._REGISTRY, transformers | {PyTorchCheckpoint: transformers[Checkpoint]}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import functools
 import io
 import sys
 from collections.abc import Awaitable
@@ -15,13 +16,21 @@ import flyte
 import flyte.report
 import flyte.storage
 from flyte._context import internal_ctx
+from flyte._task import AsyncFunctionTaskTemplate
 from flyte.types import TypeEngine, TypeTransformer, TypeTransformerFailedError
 from flyteidl2.core.literals_pb2 import Blob, BlobMetadata, Literal, Scalar
 from flyteidl2.core.types_pb2 import BlobType, LiteralType
 
 from tensorkeep._checkpoint import Checkpoint
 from tensorkeep._flyte import _arguments, _fields, _types
-from tensorkeep._flyte._host import CheckpointUris, Host, failing_as, pointer_in, register_first
+from tensorkeep._flyte._host import (
+    CheckpointUris,
+    Host,
+    failing_as,
+    pointer_in,
+    register_first,
+    running_task,
+)
 from tensorkeep._flyte._types import KINDS, Kind, Options
 
 __all__ = ["Options", "load_checkpoint", "report", "save_checkpoint"]
@@ -29,9 +38,15 @@ __all__ = ["Options", "load_checkpoint", "report", "save_checkpoint"]
 T = TypeVar("T")
 
 
-def save_checkpoint(checkpoint: Checkpoint) -> None:
-    """Keep `checkpoint` for the running task's next attempt, in place of any earlier one."""
-    _Flyte2().save_checkpoint(checkpoint)
+def save_checkpoint(
+    checkpoint: Checkpoint, options: Options | None = None, *, background: bool = False
+) -> None:
+    """Keep `checkpoint` for the running task's next attempt, in place of any earlier one.
+
+    It must load with `options`, by default those that the task gave `load_checkpoint`. With
+    `background` this returns once the tensors are copied, and the task ends after the save does.
+    """
+    _Flyte2().save_checkpoint(checkpoint, options, background)
 
 
 def load_checkpoint(options: Options | None = None) -> Checkpoint | None:
@@ -137,7 +152,23 @@ def _keep_loop_free(transformer: Any) -> None:
     transformer.to_literal = to_literal
 
 
+def _wait_for_saves_in(task_class: Any) -> None:
+    execute = task_class.execute
+
+    @functools.wraps(execute)
+    async def execute_and_wait(*args: Any, **kwargs: Any) -> Any:
+        with running_task() as task:
+            try:
+                return await execute(*args, **kwargs)
+            finally:
+                if task.saves:
+                    await asyncio.to_thread(task.wait)  # Other tasks go on meanwhile.
+
+    task_class.execute = execute_and_wait
+
+
 def _register() -> None:
+    _wait_for_saves_in(AsyncFunctionTaskTemplate)
     _keep_loop_free(TypeEngine._DATACLASS_TRANSFORMER)
     register_first(TypeEngine._REGISTRY, {kind.base: _Transformer(kind) for kind in KINDS})
     _fields.add_host(lambda: internal_ctx().has_raw_data, _Flyte2)

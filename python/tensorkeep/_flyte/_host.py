@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import contextvars
+import dataclasses
 import hashlib
 import logging
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -19,8 +21,9 @@ from tensorkeep._errors import Error, MismatchError
 from tensorkeep._flyte import _types
 from tensorkeep._flyte._types import Options
 from tensorkeep._graph._reduce import capture
-from tensorkeep._io import _files
+from tensorkeep._io import _background, _files
 from tensorkeep._io._urls import address_on
+from tensorkeep._loading import require_loadable
 
 _log = logging.getLogger("tensorkeep")
 
@@ -38,6 +41,37 @@ def pointer_in(folder: str, *identity: object) -> str:
     """`identity` tells the task's execution from any other that shares the folder."""
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     return f"{folder.rstrip('/')}/tensorkeep-checkpoint-{name}"
+
+
+@dataclasses.dataclass
+class RunningTask:
+    options: Options | None = None  # Those that it has loaded its checkpoint with.
+    saves: list[_background.Save] = dataclasses.field(default_factory=list)
+
+    def wait(self) -> None:
+        while self.saves:
+            if not (save := self.saves.pop(0)).is_seen:
+                save.result()
+
+
+_running: contextvars.ContextVar[RunningTask] = contextvars.ContextVar("tensorkeep_task")
+
+
+@contextlib.contextmanager
+def running_task() -> Iterator[RunningTask]:
+    """Around a task's code. Whether that returns or raises, its saves end first, or fail it."""
+    token = _running.set(task := RunningTask())
+    try:
+        yield task
+    finally:
+        _running.reset(token)
+        task.wait()
+
+
+def _write_now(root: _core.Node, address: _core.Address) -> None:
+    """On the thread of a background save too."""
+    address.make_parent()
+    _core.write(root, address, {}, _core.Output())
 
 
 class Host(abc.ABC):
@@ -86,13 +120,41 @@ class Host(abc.ABC):
                 return self._load(self._resolve(uri, anonymous=True), annotation)
             raise
 
-    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+    def save_checkpoint(
+        self, checkpoint: Checkpoint, options: Options | None, background: bool
+    ) -> None:
         _types.check(checkpoint, Checkpoint)
+        task = _running.get(None)
+        options = options or (task and task.options)
+        if options:
+            require_loadable(
+                _types.savable(checkpoint), options.trusted, options.imports, options.rename
+            )
         uris = self.checkpoint_uris()
-        self._store(checkpoint, uris.own)
-        self._point_at_own(uris)
+        # Outside a task's own context, nothing would make the task wait.
+        if not background or task is None:
+            self._store(checkpoint, uris.own)
+            self._point_at_own(uris)
+            return
+        address = self._resolve(uris.own)
+        point = contextvars.copy_context().run
+
+        def prepare() -> Callable[[], None]:
+            copy = _core.snapshot(capture(_types.savable(checkpoint)))
+
+            def write() -> None:
+                _write_now(copy, address)
+                point(self._point_at_own, uris)
+
+            return write
+
+        task.wait()
+        task.saves.append(_background.start(uris.own, prepare))
 
     def load_checkpoint(self, options: Options) -> Checkpoint | None:
+        if task := _running.get(None):
+            task.options = options
+            task.wait()
         uris = self.checkpoint_uris()
         known = (uri for uri in (uris.own, uris.previous) if uri and self._resolve(uri).status())
         uri = next(known, None) or self._pointed_at(uris)
@@ -111,7 +173,7 @@ class Host(abc.ABC):
         if uris.pointer is None:
             return
         try:
-            self._store(uris.own, uris.pointer)
+            _write_now(capture(uris.own), self._resolve(uris.pointer))
         except PermissionError as error:
             _log.warning("the checkpoint would not survive an attempt that never starts: %s", error)
 

@@ -1,11 +1,14 @@
 """What both Flyte plugins do, in real local workflows."""
 
+import contextlib
 import dataclasses
 import enum
 import pathlib
 import random
 import subprocess
 import sys
+import threading
+import time
 from collections import OrderedDict
 from typing import Annotated, NamedTuple
 
@@ -18,6 +21,7 @@ import tensorkeep as tk
 import zoo
 from engines import Flyte2, Flytekit, hand_over
 from support import ROOT, run_python
+from tensorkeep import _core
 from tensorkeep.flyte import Options
 
 
@@ -280,6 +284,51 @@ def test_a_checkpoint_is_seen_by_its_own_task_alone(engine):
         return step
 
     assert engine.run(first, second) == 2
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_task_ends_after_its_background_save(engine, monkeypatch, fails):
+    write, events, has_gone_on = _core.write, [], threading.Event()
+
+    def write_late(*arguments):
+        assert has_gone_on.wait(20)
+        time.sleep(0.2)
+        if fails:
+            raise OSError("the bucket is gone")
+        write(*arguments)
+        events.append("saved")
+
+    def first() -> int:
+        engine.plugin.save_checkpoint(tk.Checkpoint(Net(), step=1), background=True)
+        has_gone_on.set()
+        return 0
+
+    def second(_: int) -> int:
+        events.append("next task")
+        return 0
+
+    monkeypatch.setattr(_core, "write", write_late)
+    with pytest.raises(Exception, match="bucket is gone") if fails else contextlib.nullcontext():
+        engine.run(first, second)
+    assert events == ([] if fails else ["saved", "next task"])
+
+
+class Untrusted:
+    pass
+
+
+def test_a_checkpoint_that_could_not_be_resumed_is_reported_when_it_is_saved(engine):
+    def task() -> int:
+        plugin, checkpoint = engine.plugin, tk.Checkpoint(extra=Untrusted(), step=3)
+        plugin.load_checkpoint()
+        with pytest.raises(tk.UntrustedError, match="Untrusted"):
+            plugin.save_checkpoint(checkpoint)
+        options = plugin.Options(trusted=[Untrusted])
+        plugin.load_checkpoint(options)
+        plugin.save_checkpoint(checkpoint, background=True)
+        return plugin.load_checkpoint(options).step
+
+    assert engine.run(task) == 3
 
 
 def test_the_examples_agree(tmp_path):
