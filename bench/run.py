@@ -35,7 +35,7 @@ def main() -> None:
     options = parser.parse_args()
     benchmarks: dict[str, Callable[[Path, int], Iterator[Row]]] = {
         **{name: functools.partial(files.run, name, only=options.only) for name in files.WORKLOADS},
-        **{name: later(name) for name in ("background", "gpu", "store")},
+        **{name: later(name) for name in ("background", "gpu", "store", "trainers")},
         **{name: later("others", name) for name in ("flyte", "growth", "show")},
         **{name: later("remote", name) for name in ("s3", "sharded")},
     }
