@@ -152,7 +152,7 @@ void as_damage(std::string_view input) {
   std::string sectors;
   store::protect(content, 0, 0, sectors);
   for (std::size_t at = 0; at + 3 <= std::min<std::size_t>(input.size(), 12); at += 3)
-    sectors[get<std::uint16_t>(input, at) % sectors.size()] ^= input[at + 2];
+    sectors[get<std::uint16_t>(input, at) % sectors.size()] = input[at + 2];
   sectors.resize(sectors.size() - std::min(sectors.size(), input.size()));
   const auto file = store::ProtectedFile::measured(storage_source(own(sectors)), 0);
   std::string read;

@@ -34,7 +34,7 @@ std::optional<std::int64_t> step_in_name(const std::string& name) {
 }
 
 std::string name_of(const Address& address) {
-  std::filesystem::path path = address.label();
+  const std::filesystem::path path = address.label();
   return (path.has_filename() ? path : path.parent_path()).filename();
 }
 

@@ -22,7 +22,7 @@ using Kind = Directory::Status::Kind;
 class FolderReader {
  public:
   Graph read(const DirectoryPtr& folder) {
-    files_.pairs.emplace_back(graph_.text(std::string(kFolderKey)), nullptr);
+    files_.pairs.emplace_back(graph_.text(kFolderKey), nullptr);
     add_folder(folder, "");
     files_.pairs.front().second = describe_folder(graph_, layout_);
     graph_.set_root(graph_.add(std::move(files_)));
@@ -54,7 +54,7 @@ class FolderReader {
     if (!name) return;
     std::erase(names, *name);
     layout_.model = *name;
-    File file = open(Address{folder, *name});
+    const File file = open(Address{folder, *name});
     if (name->ends_with(kIndexSuffix)) {
       layout_.model.resize(name->size() - kIndexSuffix.size());
       for (const std::string& shard : shards_in_index(*folder->open(*name)))

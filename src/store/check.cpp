@@ -193,8 +193,9 @@ bool has_its_files(const Folder& folder, const Index& index, const Step& step,
 std::optional<std::int64_t> newest_good_step(const Folder& folder, std::int64_t besides) {
   const IndexPtr index = folder.read();
   Checker checker(folder, index);
-  for (auto step = index->steps.rbegin(); step != index->steps.rend(); ++step) {
-    if (step->number != besides && checker.damage_of(*step).empty()) return step->number;
+  for (std::size_t left = index->steps.size(); left > 0; --left) {
+    const Step& step = index->steps[left - 1];
+    if (step.number != besides && checker.damage_of(step).empty()) return step.number;
   }
   return std::nullopt;
 }

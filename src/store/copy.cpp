@@ -74,13 +74,12 @@ CopyReport receive(const Folder& folder, Writer& writer, std::span<const Arrival
     const bool is_suspect =
         present && (overwrite || !has_its_files(folder, *index, *present, names));
     const bool is_lost = is_suspect && !checker.damage_of(*present).empty();
-    if (is_lost && overwrite) {
-      missing.push_back(&arrival);
-    } else if (is_lost) {
+    if (is_lost && !overwrite) {
       throw CorruptError(fmt::format("step {} of {} is damaged", arrival.number,
                                      printable(folder.label_of(std::nullopt))),
                          "Ask for overwrite to replace it");
-    } else if (present && are_equal(arrival_of(folder, *index, *present), arrival)) {
+    }
+    if (present && !is_lost && are_equal(arrival_of(folder, *index, *present), arrival)) {
       report.present.push_back(arrival.number);
       annotations[arrival.number] = arrival.metrics;
     } else if (present && !overwrite) {

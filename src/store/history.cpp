@@ -110,8 +110,8 @@ std::vector<const Part*> recent_parts(const Index& index, const std::string& nam
   constexpr std::size_t kRecentSteps = 8;
   std::vector<const Part*> recent;
   std::vector<const Part*> at_hand;
-  for (auto step = index.steps.rbegin(); step != index.steps.rend(); ++step) {
-    const Part* part = step->part(name);
+  for (std::size_t left = index.steps.size(); left > 0; --left) {
+    const Part* part = index.steps[left - 1].part(name);
     if (!part) continue;
     const auto is_known = [&](const PackId& id) { return known.contains(id); };
     if (recent.size() < kRecentSteps) recent.push_back(part);

@@ -48,9 +48,9 @@ class JoinedPieces final : public Source {
     std::unique_lock lock(mutex_);
     if (const auto found = pieces_.find(number); found != pieces_.end()) return found->second;
     lock.unlock();
-    SourcePtr source = open_(number);
+    const SourcePtr source = open_(number);
     lock.lock();
-    return pieces_.try_emplace(number, std::move(source)).first->second;
+    return pieces_.try_emplace(number, source).first->second;
   }
 
   std::uint64_t size_;

@@ -34,8 +34,8 @@ std::set<std::int64_t> steps_to_keep(const Index& index, const Pruning& pruning)
     const std::int64_t number = steps[i].number;
     const bool is_above =
         number > steps.back().number || number > pruning.saved_step.value_or(number);
-    const bool is_unranked =
-        retention.keep_best && steps[i].version1 && !steps[i].version1->damage.empty();
+    const std::optional<Version1Step>& old = steps[i].version1;
+    const bool is_unranked = retention.keep_best && old && !old->damage.empty();
     if (steps.size() - i <= last || is_above || is_unranked) kept.insert(number);
   }
   for (const std::int64_t number : pruning.unwanted) kept.erase(number);

@@ -16,7 +16,7 @@
 namespace tensorkeep::testing {
 
 /// Thrown by each request of a client that has been killed.
-struct Killed {};
+struct Killed : std::exception {};
 
 class Simulation {
  public:

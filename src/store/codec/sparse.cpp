@@ -161,8 +161,8 @@ std::optional<std::size_t> encode_sparse(ByteSpan chunk, ByteSpan base, ElementL
 
 void apply_sparse(std::string_view difference, ElementLayout layout, std::span<std::byte> chunk) {
   BitReader bits(difference);
-  (layout.width == 2 ? apply_words<std::uint16_t> : apply_words<std::uint32_t>)(bits, layout,
-                                                                                chunk);
+  if (layout.width == 2) return apply_words<std::uint16_t>(bits, layout, chunk);
+  apply_words<std::uint32_t>(bits, layout, chunk);
 }
 
 }  // namespace tensorkeep::store
