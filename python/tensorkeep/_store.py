@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import os
+import re
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, TypeAlias
@@ -108,6 +109,14 @@ class Store:
         """A name for a step, by default the latest, that every loading call takes."""
         self.wait()
         return f"{self.directory}/@{'latest' if step is None else operator.index(step)}"
+
+    def _step_named(self, name: str) -> int | None:
+        """None unless it names a step of this store. It does not wait for a background save."""
+        found = re.fullmatch(r"(.*?)/?@(\d+|latest)", name)
+        spellings = (self.directory, _files.name_of(self.directory))
+        if not found or os.path.realpath(found[1]) not in map(os.path.realpath, spellings):
+            return None
+        return int(found[2]) if found[2].isdigit() else next(reversed(self._core.log()), None)
 
     def steps(self) -> list[int]:
         """In ascending order."""

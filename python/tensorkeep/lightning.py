@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import importlib
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -27,7 +29,7 @@ __all__ = ["CheckpointIO", "StoreCheckpoint", "load_from_checkpoint"]
 T = TypeVar("T")
 
 _LARGE = ("state_dict", "optimizer_states")
-_LATEST = "memory://tensorkeep-latest/"
+_LATEST = "memory://latest-step-of/"
 
 
 class CheckpointIO(*classes("plugins.io", "TorchCheckpointIO")):  # type: ignore[misc]
@@ -36,7 +38,7 @@ class CheckpointIO(*classes("plugins.io", "TorchCheckpointIO")):  # type: ignore
     Args:
         trusted: As in `tk.load`, for what a checkpoint holds besides data and modules.
         imports: As in `tk.load`.
-        background: Train on while ModelCheckpoint's files are written, unless a logger uploads them.
+        background: Train on while ModelCheckpoint's files are written, unless they are uploaded.
     """
 
     def __init__(
@@ -125,11 +127,29 @@ class StoreCheckpoint(*classes("callbacks", "ModelCheckpoint")):  # type: ignore
         if named := options.keys() & {"dirpath", "filename", "save_last"}:
             raise TypeError(f"a store names its own steps, so omit {min(named)}")
         super().__init__(save_last=True, enable_version_counter=False, **options)
-        is_open = isinstance(store, Store)
-        self.store: Any = store if is_open else Store(store, storage_options=storage_options)  # type: ignore[arg-type]
+        if not isinstance(store, Store):
+            store = Store(store, storage_options=storage_options)
+        self.store = store
         self.dirpath = _files.name_of(self.store.directory)
         self._trust: dict[str, Any] = {"trusted": list(trusted), "imports": package_names(imports)}
         self._is_first_save = True
+        self._resumes_own_step = False
+        self._own_steps: set[int] = set()  # Those that it may remove.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "own_steps": sorted(self._own_steps)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not self._resumes_own_step:
+            return
+        # The store may have been moved or copied since.
+        state: dict[str, Any] = {**state_dict, "dirpath": self.dirpath}
+        rename = functools.partial(re.sub, r".*/@", lambda _: f"{self.dirpath}/@")
+        for key in ("best_model_path", "kth_best_model_path", "last_model_path"):
+            state[key] = rename(state[key])
+        state["best_k_models"] = {rename(k): v for k, v in state["best_k_models"].items()}
+        self._own_steps = set(state.get("own_steps", ()))
+        super().load_state_dict(state)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy
@@ -138,6 +158,9 @@ class StoreCheckpoint(*classes("callbacks", "ModelCheckpoint")):  # type: ignore
             is not host_of(type(trainer)).strategies.Strategy.save_checkpoint
         ):
             raise ValueError(f"StoreCheckpoint does not handle {type(strategy).__name__}")
+        stores = [c.dirpath for c in trainer.callbacks if isinstance(c, StoreCheckpoint)]
+        if stores.count(self.dirpath) > 1:
+            raise ValueError(f"two callbacks would remove each other's steps from {self.store}")
         if not _StepLoader.serves(strategy.checkpoint_io, self):
             strategy.checkpoint_io = _StepLoader(strategy.checkpoint_io, self)
         if self.save_top_k >= 0:
@@ -145,7 +168,7 @@ class StoreCheckpoint(*classes("callbacks", "ModelCheckpoint")):  # type: ignore
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
-        if self._is_first_save and not trainer.ckpt_path and self.store.steps():
+        if self._is_first_save and not self._resumes_own_step and self.store.steps():
             raise FileExistsError(
                 f"{self.store} holds a run, which this one would overwrite. "
                 'Pass ckpt_path="last", or choose another store'
@@ -156,9 +179,7 @@ class StoreCheckpoint(*classes("callbacks", "ModelCheckpoint")):  # type: ignore
         return f"{self.dirpath}/@{int(metrics['step'])}"
 
     def _step_of(self, path: object) -> int | None:
-        folder, _, step = str(path).removeprefix(_LATEST).rpartition("/@")
-        is_ours = folder.strip("/") == self.dirpath.strip("/") and step.isdigit()
-        return int(step) if is_ours else None
+        return self.store._step_named(str(path).removeprefix(_LATEST))
 
     def _find_last_checkpoints(self, trainer: Any) -> set[str]:
         """The host wants a file whose date it can read, so an empty one in memory stands for it."""
@@ -181,14 +202,19 @@ class StoreCheckpoint(*classes("callbacks", "ModelCheckpoint")):  # type: ignore
         step = trainer.global_step
         self.last_model_path = self._last_checkpoint_saved = filepath
         self._last_global_step_saved = step
+        best = set(map(self._step_of, self.best_k_models))
+        unwanted = [old for old in self._own_steps if old < step and old not in best]
+        if self.save_top_k != -1:
+            self._own_steps.add(step)
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(self.save_weights_only)
         if self._is_first_save:
             require_loadable(checkpoint, **self._trust)
             self._is_first_save = False
+        # The checkpoint still has them, in case a kill comes before they are removed.
+        self._own_steps.difference_update(unwanted)
         if not trainer.is_global_zero:
             return
-        core, keeps_all = self.store._core, self.save_top_k == -1
-        best = set(map(self._step_of, self.best_k_models))
+        core = self.store._core
         metrics = as_floats({k: v for k, v in trainer.callback_metrics.items() if v.numel() == 1})
 
         def prepare() -> Callable[[], None]:
@@ -196,8 +222,7 @@ class StoreCheckpoint(*classes("callbacks", "ModelCheckpoint")):  # type: ignore
 
             def write_and_rotate() -> None:
                 write()
-                if not keeps_all:
-                    core.remove([old for old in core.steps() if old < step and old not in best])
+                core.remove(unwanted)
 
             return write_and_rotate
 
@@ -224,7 +249,9 @@ class _StepLoader:
         return plugin._callback is callback or cls.serves(plugin._plugin, callback)
 
     def load_checkpoint(self, path: Any, *args: Any, **options: Any) -> Any:
-        if (step := self._callback._step_of(path)) is None:
+        step = self._callback._step_of(path)
+        self._callback._resumes_own_step = step is not None
+        if step is None:
             return self._plugin.load_checkpoint(path, *args, **options)
         return self._callback.store.load(step, "cpu", **self._callback._trust)
 

@@ -98,7 +98,7 @@ def log_checkpoint(
     trusted: Iterable[object] = (),
     imports: Iterable[str] = (),
 ) -> Future[None]:
-    """Save a step to the store in a run's artifacts, by default the active run's, and log `metrics`.
+    """Save a step in the artifacts of a run, by default the active one, and log `metrics`.
 
     It returns a future once the tensors are copied. `keep_last`, `keep_best` and `overwrite` are
     as for a `tk.Store`. The checkpoint must load with `trusted` and `imports`.
@@ -107,9 +107,9 @@ def log_checkpoint(
     rules = keep_last, keep_best and tuple(keep_best)
     store = _checkpoints.writer_for(mlflow.get_tracking_uri(), run_id, artifact_path, *rules)
     require_loadable(checkpoint, trusted, imports)
-    upload = store.save(step, checkpoint, metrics, background=True, overwrite=overwrite)
     if metrics:
         mlflow.log_metrics(as_floats(metrics), step=int(step), run_id=run_id)
+    upload = store.save(step, checkpoint, metrics, background=True, overwrite=overwrite)
     assert upload is not None
     return upload
 
@@ -132,7 +132,7 @@ def load_checkpoint(
         raise ValueError("there is no active run, so pass run_id")
     _background.settle()
     store = _checkpoints.open_store(run_id, artifact_path)
-    number = store.best(*step) if isinstance(step, tuple) else step
+    number = store.best(*step[:2]) if isinstance(step, tuple) else step
     if number is None and step is not None:
         raise FileNotFoundError(f"no checkpoint of the run {run_id} has a value for {step}")
     try:

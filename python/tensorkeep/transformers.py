@@ -1,4 +1,4 @@
-"""transformers' Trainer, with checkpoints that are whole, verified and written in the background."""
+"""transformers' Trainer, with whole, verified checkpoints that are written in the background."""
 
 from __future__ import annotations
 
@@ -28,10 +28,12 @@ from tensorkeep._trainers._hosts import replacing, require_version
 
 __all__ = ["Trainer", "TrainerMixin"]
 
+Resumable = str | os.PathLike[str] | int | None
+
 require_version(transformers, (5, 27), (5, 28))
 
 if TYPE_CHECKING:
-    _Base = transformers.Trainer
+    from transformers import Trainer as _Base
 else:
     _Base = object
 
@@ -64,6 +66,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._staging: str | None = None  # While the host writes a checkpoint.
         self._loading_from: str | None = None
         self._resumed_best: str | None = None
+        self._resumes_own_run = True
         super().__init__(*args, **kwargs)
         _refuse_other_modes(self)
         if self.store and (limit := self.args.save_total_limit or 0) > 0:
@@ -71,17 +74,18 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def train(
         self,
-        resume_from_checkpoint: str | os.PathLike[str] | bool | None = None,
+        resume_from_checkpoint: Resumable = None,
         trial: Any = None,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """`resume_from_checkpoint` may also be a step of a store, or "auto" for the latest if any."""
+        """`resume_from_checkpoint` may also be a store's step, or "auto" for the latest if any."""
         self._is_first_save, self._trial = True, trial
         _background.wait()
         with self._resumed:
             folder = self._open_for_resume(resume_from_checkpoint)
             state = folder and TrainerState.load_from_json(os.path.join(folder, TRAINER_STATE_NAME))
+            self._resumes_own_run = self._is_own(resume_from_checkpoint)
             self._resumed_best = state.best_model_checkpoint if state else None
             try:
                 return super().train(folder, trial, *args, **kwargs)
@@ -96,31 +100,44 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _scratch(self) -> str:
         return os.path.join(self.args.output_dir, f".tensorkeep-step-{self.args.process_index}")
 
-    def _open_for_resume(self, wanted: str | os.PathLike[str] | bool | None) -> str | None:
+    def _open_for_resume(self, wanted: Resumable) -> str | None:
         if wanted == "auto" and self.args.save_only_model:
             raise ValueError("with save_only_model, a checkpoint lacks what it takes to resume")
-        if not wanted:
-            if self.store and self.store.steps():
-                raise FileExistsError(
-                    f"{self.store} holds a run, which this one would overwrite. "
-                    'Pass resume_from_checkpoint="auto", or choose another store'
-                )
-            return None
+        place = self._place()
         if wanted is True or wanted == "auto":
-            place = self._place()
-            if (step := next(reversed(place.steps()), None)) is None and wanted is True:
+            # A run that had folders may go on in a store.
+            folders = _places.Folders(self._get_output_dir(self._trial))
+            source = place if place.steps() else folders
+            if steps := source.steps():
+                return self._resumed.enter_context(source.opened(steps[-1]))
+            if wanted is True:
                 raise ValueError(f"No valid checkpoint found in {_files.name_of(place.name)}")
-            return None if step is None else self._resumed.enter_context(place.opened(step))
-        if os.path.isfile(os.path.join(wanted, TRAINER_STATE_NAME)):
-            return self._resumed.enter_context(_places.verified(os.fspath(wanted)))
-        address = _files.resolve(wanted, self.store and self.store._storage_options)
-        return self._resumed.enter_context(_places.exported(address, Path(self._scratch())))
+            return None
+        name = place.name_of(wanted) if type(wanted) is int else wanted and os.fspath(wanted)  # type: ignore[arg-type]
+        if self.store and place.step_named(name or "") is None and self.store.steps():
+            raise FileExistsError(
+                f"{self.store} holds a run, which this one would overwrite. "
+                'Pass resume_from_checkpoint="auto", or choose another store'
+            )
+        return self._resumed.enter_context(self._opened(name)) if name else None
 
-    # Saving. The host does its own, into a temporary folder, and its large values are taken on their
-    # way there. So whatever it or a subclass does to the weights or adds to the folder is kept.
+    def _is_own(self, wanted: Resumable) -> bool:
+        if wanted is None or isinstance(wanted, int) or wanted == "auto":
+            return True
+        return self._place().step_named(os.fspath(wanted)) is not None
+
+    def _opened(self, name: str) -> contextlib.AbstractContextManager[str]:
+        if os.path.isfile(os.path.join(name, TRAINER_STATE_NAME)):
+            return _places.verified(name)
+        if (step := self._place().step_named(name)) is not None:
+            return self._place().opened(step)
+        return _places.exported(_files.resolve(name), Path(self._scratch()))
+
+    # Saving. The host does its own, into a temporary folder, and its large values are taken on
+    # their way there. So whatever it or a subclass does to the weights or the folder is kept.
 
     def _get_output_dir(self, trial: Any) -> str:
-        return self._staging or super()._get_output_dir(trial)  # type: ignore[no-any-return]
+        return self._staging or super()._get_output_dir(trial)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._staging is None:
@@ -137,7 +154,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self._is_first_save = False
             for name in files.metadata:
                 require_loadable(files.contents[name], **self._trust)
-        best = _places.step_of(self.state.best_model_checkpoint)
+        best = place.step_named(self.state.best_model_checkpoint or "")
         limit = self.args.save_total_limit
 
         def prepare() -> Callable[[], None]:
@@ -155,7 +172,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self._must_wait():
             _background.wait()
         if self.args.push_to_hub:
-            self._push_from_checkpoint(self._folder_for(step))
+            self._push_from_checkpoint(place.name_of(step))
 
     def _collect(self, save: Callable[[], None], step: int) -> _places.Files:
         files, best_before = _places.Files(), self.state.best_model_checkpoint
@@ -168,7 +185,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             finally:
                 self._staging = None
             is_best = self.state.best_global_step == step
-            self.state.best_model_checkpoint = self._folder_for(step) if is_best else best_before
+            self.state.best_model_checkpoint = (
+                self._place().name_of(step) if is_best else best_before
+            )
             if self.args.should_save:
                 self.state.save_to_json(str(folder / TRAINER_STATE_NAME))
             files.add_files_in(folder)
@@ -180,9 +199,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 files.metadata |= other.metadata
         return files
 
-    def _folder_for(self, step: int) -> str:
-        return os.path.join(self._get_output_dir(self._trial), f"checkpoint-{step}")
-
     def _must_wait(self) -> bool:
         if self._in_background is not None:
             return not self._in_background or self.args.push_to_hub
@@ -191,16 +207,30 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         _background.wait()
         self.accelerator.wait_for_everyone()
-        return super()._finalize_training(*args, **kwargs)
+        # The host would take a store's best step for a folder, and remove those beside it.
+        self._staging = self._scratch() if self.store else None
+        try:
+            return super()._finalize_training(*args, **kwargs)
+        finally:
+            self._staging = None
 
     # Loading.
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
-        result = super()._init_training_state(*args, **kwargs)
-        # The host forgets a best checkpoint that is not in the very folder where it was.
-        best = _places.step_of(self._resumed_best)
-        if best is not None and best in self._place().steps():
-            self.state.best_model_checkpoint = self._folder_for(best)
+        # The host forgets a best checkpoint that is not a folder where it was, and says so.
+        place, best = self._place(), self._resumed_best or ""
+        step, is_folder = _places.number_in(best), os.path.isdir
+        is_own = step is not None and self._resumes_own_run and step in place.steps()
+        best = place.name_of(step) if is_own and step is not None else best
+        is_known = is_own or _places.exists(best)
+        with replacing(
+            os.path,
+            "isdir",
+            lambda path: is_known if path == self._resumed_best else is_folder(path),
+        ):
+            result = super()._init_training_state(*args, **kwargs)
+        if self.state.best_model_checkpoint:
+            self.state.best_model_checkpoint = best
         return result
 
     @contextlib.contextmanager
@@ -230,13 +260,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
-        step = _places.step_of(best)
         self._resumed.close()
-        is_stored = self.store is not None and step in self.store.steps()
-        opened = (
-            self._place().opened(step) if is_stored and step is not None else _places.verified(best)
-        )
-        with opened as folder, self._loading(folder):
+        with self._opened(best) as folder, self._loading(folder):
             self.state.best_model_checkpoint = folder
             try:
                 super()._load_best_model()
@@ -244,7 +269,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self.state.best_model_checkpoint = best
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """Some models are saved under other keys than they have, and the host would pass over those."""
+        """Some models are saved under other keys than they have, which the host would pass over."""
         if not load_result.unexpected_keys:
             super()._issue_warnings_after_load(load_result)
             return
@@ -285,7 +310,7 @@ def _refuse_other_modes(trainer: Any) -> None:
 
 @contextlib.contextmanager
 def _taking_values(folder: Path, files: _places.Files) -> Iterator[None]:
-    """What the host would save as weights or as the optimizer's state in `folder` goes to `files`."""
+    """The weights and states that the host would save in `folder` go to `files`."""
 
     def instead_of(
         save: Callable[..., None], is_wanted: Callable[[Path], bool]

@@ -125,7 +125,7 @@ class Host(abc.ABC):
     ) -> None:
         _types.check(checkpoint, Checkpoint)
         task = _running.get(None)
-        options = options or (task and task.options)
+        options = options or (task.options if task else None)
         if options:
             require_loadable(
                 _types.savable(checkpoint), options.trusted, options.imports, options.rename

@@ -18,7 +18,7 @@ from tensorkeep._io._streams import Reader, Writer
 
 
 class ArtifactDirectory:
-    """`repository` is an ArtifactRepository, which moves whole files and has no conditional write."""
+    """An ArtifactRepository moves whole files, and has no conditional write."""
 
     def __init__(self, repository: Any, path: str, run_label: str) -> None:
         self.repository, self._path, self._run_label = repository, path, run_label

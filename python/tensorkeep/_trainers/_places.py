@@ -20,7 +20,6 @@ from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _files
 from tensorkeep._store import Store
 
-_FOLDER = re.compile(r"checkpoint-(\d+)")
 _WEIGHTS = ("model.safetensors", "adapter_model.safetensors")
 _UNFINISHED = ".tensorkeep-unfinished-"
 
@@ -55,6 +54,11 @@ class Place(Protocol):
     def steps(self) -> list[int]:
         """Oldest first."""
 
+    def name_of(self, step: int) -> str: ...
+
+    def step_named(self, name: str) -> int | None:
+        """None unless it is the name of a step here, however it is spelt."""
+
     def prepare(self, step: int, files: Files, metrics: dict[str, float]) -> Callable[[], None]:
         """Copy the values, and return what writes them."""
 
@@ -68,13 +72,20 @@ class Place(Protocol):
 class Folders:
     def __init__(self, run: str) -> None:
         self.name = os.path.abspath(run)
-        self._run = Path(self.name)
+        self._run, self._as_given = Path(self.name), run
 
     def steps(self) -> list[int]:
         # The stock Trainer writes this file last, and leaves a folder without it if it is killed.
         states = self._run.glob("checkpoint-*/trainer_state.json")
-        steps = (step_of(file.parent.name) for file in states)
+        steps = (number_in(file.parent.name) for file in states)
         return sorted(step for step in steps if step is not None)
+
+    def name_of(self, step: int) -> str:
+        return os.path.join(self._as_given, f"checkpoint-{step}")
+
+    def step_named(self, name: str) -> int | None:
+        folder = Path(name).absolute()
+        return number_in(folder.name) if folder.parent.resolve() == self._run.resolve() else None
 
     def prepare(self, step: int, files: Files, metrics: dict[str, float]) -> Callable[[], None]:
         copy = _core.snapshot(files.capture())
@@ -113,10 +124,17 @@ class Steps:
     """`scratch` is a folder with room for one checkpoint."""
 
     def __init__(self, store: Store, scratch: str) -> None:
-        self.name, self._core, self._scratch = store.directory, store._core, Path(scratch)
+        self.name, self._scratch = store.directory, Path(scratch)
+        self._store, self._core = store, store._core
 
     def steps(self) -> list[int]:
         return list(self._core.log())
+
+    def name_of(self, step: int) -> str:
+        return f"{_files.name_of(self.name)}/@{step}"
+
+    def step_named(self, name: str) -> int | None:
+        return self._store._step_named(name)
 
     def prepare(self, step: int, files: Files, metrics: dict[str, float]) -> Callable[[], None]:
         return self._core.prepare(step, files.capture(), metrics, True).write
@@ -158,6 +176,18 @@ def surplus(steps: list[int], limit: int | None, best: int | None) -> list[int]:
     return [step for step in steps[:-1] if step != best][: max(0, len(steps) - limit)]
 
 
-def step_of(folder: str | None) -> int | None:
-    name = _FOLDER.fullmatch(os.path.basename(folder or ""))
-    return int(name[1]) if name else None
+def number_in(name: str) -> int | None:
+    """That of a checkpoint's folder, or of a store's step."""
+    number = re.search(r"(?:^checkpoint-|@)(\d+)$", os.path.basename(name))
+    return int(number[1]) if number else None
+
+
+def exists(name: str) -> bool:
+    """Whether a checkpoint's folder, or a store's step, is there."""
+    if "@" not in os.path.basename(name):
+        return os.path.isdir(name)
+    try:
+        with _files.parsed(name, True):
+            return True
+    except FileNotFoundError:
+        return False

@@ -63,6 +63,9 @@ def module_of(host):
             self.save_hyperparameters(*[cfg] if isinstance(cfg, omegaconf.DictConfig) else [])
             self.linear = nn.Linear(2, 1)
 
+        def forward(self, batch):
+            return self.linear(batch)
+
         def training_step(self, batch):
             self.log("score", [5.0, 1.0, 4.0, 2.0, 6.0, 7.0][self.current_epoch])
             return self.linear(batch).square().mean()
@@ -151,6 +154,24 @@ def test_a_store_keeps_the_best_and_the_latest_and_resumes(host, tmp_path):
     assert_same_weights(resumed.model, best)
     with pytest.raises(FileExistsError, match="ckpt_path"):
         run(1, None)
+
+
+def test_a_store_loses_no_step_to_a_move_or_to_other_rules(tmp_path):
+    def run(name, epochs, ckpt_path="last", **rules):
+        callback = StoreCheckpoint(tmp_path / name, **rules)
+        fitted(lightning.pytorch, tmp_path, epochs, ckpt_path, callbacks=[callback])
+        return callback.store.steps()
+
+    assert run("run", 3, monitor="score") == [4, 6]
+    (tmp_path / "run").rename(tmp_path / "moved")
+    assert run("moved", 4, monitor="score") == [4, 8]
+    assert run("moved", 5, f"{tmp_path}/moved@latest") == [4, 8, 10]
+    other = fitted(lightning.pytorch, tmp_path, 1).checkpoint_callback.best_model_path
+    with pytest.raises(FileExistsError, match="holds a run"):
+        run("moved", 6, other)
+    callbacks = [StoreCheckpoint(tmp_path / "two", monitor=name) for name in (None, "score")]
+    with pytest.raises(ValueError, match="each other's steps"):
+        fitted(lightning.pytorch, tmp_path, 1, callbacks=callbacks)
 
 
 @pytest.mark.parametrize("where", ["file", "store"])

@@ -100,8 +100,15 @@ def test_a_step_of_its_store_exports_as_a_folder(tmp_path):
     command_output("export", ours.store.path(4), folder := tmp_path / "checkpoint-4")
     assert_same_weights(ours, trained(tmp_path / "a", cls=transformers.Trainer, resume=str(folder)))
     assert_same_weights(ours, trained(tmp_path / "b", resume=ours.store.path(2)))
-    with pytest.raises(FileExistsError, match="auto"):
-        trained(tmp_path / "run", where="store")
+    assert_same_weights(ours, trained(tmp_path / "run", where="store", resume=4))
+    for resume in (None, folder):
+        with pytest.raises(FileExistsError, match="auto"):
+            trained(tmp_path / "run", where="store", resume=resume)
+
+
+def test_a_run_in_folders_goes_on_in_a_store(tmp_path):
+    trained(tmp_path / "run", options={"callbacks": [Stop()]})
+    assert trained(tmp_path / "run", where="store", resume="auto").store.steps() == [6]
 
 
 @WHERE
@@ -115,7 +122,15 @@ def test_the_limit_spares_the_best_which_is_loaded_at_the_end(tmp_path, where, m
     ours = trained(tmp_path / "run", make, where=where, resume=True, **best)
     assert_same_weights(stock, ours)
     assert ours._place().steps() == [2, 8]
-    assert ours.state.best_model_checkpoint == str(tmp_path / "run" / "checkpoint-2")
+    assert ours.state.best_model_checkpoint == ours._place().name_of(2)
+    elsewhere = trained(
+        tmp_path / "new",
+        make,
+        where=where,
+        resume=ours._place().name_of(8),
+        **best | {"max_steps": 10},
+    )
+    assert_same_weights(stock, elsewhere)
 
 
 def test_training_goes_on_and_an_old_folder_stays_until_the_new_is_safe(tmp_path, monkeypatch):
