@@ -69,6 +69,7 @@ TEST_F(Api, ThreadsShareAFileAndAStore) {
     });
   }
   threads.clear();
+  store.save(3, file.graph);  // Till now, retention may have spared a higher step.
   EXPECT_EQ(store.steps().size(), 2);
 }
 
