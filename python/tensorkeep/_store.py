@@ -168,16 +168,14 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as a spawned worker gets, opens the same folder and sees all that is saved."""
         self.wait()
-        return self._opener(), ()
-
-    def _opener(self) -> functools.partial[Store]:
-        return functools.partial(
+        reopen = functools.partial(
             Store,
             self.directory,
             keep_last=self._keep_last,
             keep_best=self._keep_best,
             storage_options=self._storage_options,
         )
+        return reopen, ()
 
     def __repr__(self) -> str:
         return f"<tensorkeep.Store {_files.name_of(self.directory)}>"

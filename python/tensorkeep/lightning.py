@@ -280,10 +280,8 @@ def load_from_checkpoint(
     `checkpoint_path` may be whatever `tk.load` takes, such as a step of a store. `trusted`,
     `imports` and `storage_options` are as there, and `options` are Lightning's.
     """
-    saving, admitted = (
-        importlib.import_module(f"{host_of(cls).__name__}.core.saving"),
-        list(trusted),
-    )
+    saving = importlib.import_module(f"{host_of(cls).__name__}.core.saving")
+    admitted = list(trusted)
     checkpoint = _api.load(
         checkpoint_path,
         map_location,

@@ -25,6 +25,7 @@ from tensorkeep._loading import require_loadable
 from tensorkeep._store import Store
 from tensorkeep._trainers import _places
 from tensorkeep._trainers._hosts import replacing, require_version
+from tensorkeep._trust._resolver import package_names
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -60,7 +61,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     ) -> None:
         self.store = store if store is None or isinstance(store, Store) else Store(store)
         self._in_background = background
-        self._trust: dict[str, Any] = {"trusted": list(trusted), "imports": imports}
+        self._trust: dict[str, Any] = {"trusted": list(trusted), "imports": package_names(imports)}
         self._is_first_save, self._trial = True, None
         self._resumed = contextlib.ExitStack()  # The folder that training resumes from.
         self._staging: str | None = None  # While the host writes a checkpoint.
@@ -200,9 +201,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return files
 
     def _must_wait(self) -> bool:
+        if self.args.push_to_hub:
+            return True
         if self._in_background is not None:
-            return not self._in_background or self.args.push_to_hub
-        return self.args.push_to_hub or any(map(_reads_checkpoint, self.callback_handler.callbacks))
+            return not self._in_background
+        return any(map(_reads_checkpoint, self.callback_handler.callbacks))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         _background.wait()

@@ -81,16 +81,17 @@ void Client::commit_shards(std::int64_t step, dcp::Catalog catalog,
                            const std::vector<std::string>& receipts, const SaveOptions& options) {
   Step saved{.number = step, .metrics = options.metrics};
   PackInfos packs;
-  const auto add = [&](const std::string& receipt) {
-    const Index index = parse_index(receipt);
-    const Part& part = saved.parts.emplace_back(index.steps.at(0).parts.at(0));
-    packs[part.pack] = index.packs.at(part.pack);
-  };
-  std::ranges::for_each(receipts, add);
+  for (const std::string& receipt : receipts) {
+    const Index described = parse_index(receipt);
+    const Part& shard = saved.parts.emplace_back(described.steps.at(0).parts.at(0));
+    packs[shard.pack] = described.packs.at(shard.pack);
+  }
   require_visible(*folder, packs);
   const IndexPtr index = folder->read_for_writing();
-  add(receipt_for(
-      writer.write(*index, dcp::kCatalogName, catalog_value(std::move(catalog)), true)));
+  const WrittenPart written =
+      writer.write(*index, dcp::kCatalogName, catalog_value(std::move(catalog)), true);
+  saved.parts.push_back(written.part);
+  packs[written.part.pack] = written.info;
   writer.commit(index, std::move(saved), packs, options);
   apply_retention(step);
 }
