@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import tensorkeep as tk
 import tensorkeep._torch._buffers  # What the first load would import.
 
 LIBRARY = Path(__file__).parent.parent / "build" / "bare.so"
+COMMAND = Path(sys.executable).with_name("tensorkeep")
 
 
 class Contender(NamedTuple):

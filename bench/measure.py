@@ -22,7 +22,7 @@ class Timing(NamedTuple):
     high: float
 
     def __str__(self) -> str:
-        return f"{self.median:.3f} ({self.low:.3f}-{self.high:.3f})"
+        return f"{self.median:.4f} ({self.low:.4f}-{self.high:.4f})"
 
 
 class Row(NamedTuple):

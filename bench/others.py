@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-import shutil
 import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from contenders import OURS
+from contenders import COMMAND, OURS
 from files import time_load, time_save
 from measure import GIB, PREPARE, Row, alternate, sync, timed
 from torch import nn
@@ -89,7 +87,6 @@ def growth(folder: Path, runs: int) -> Iterator[Row]:
 
 
 def show(folder: Path, runs: int) -> Iterator[Row]:
-    command = shutil.which("tensorkeep", path=Path(sys.executable).parent) or "tensorkeep"
     weights = {f"layers.{i}.w": torch.empty(750_000) for i in range(999)}
     weights["big"] = torch.empty(GIB // 2)
     trials = {}
@@ -97,6 +94,6 @@ def show(folder: Path, runs: int) -> Iterator[Row]:
         path = folder / f"large{tool.suffix}"
         tk.save(weights, path)
         trials[name] = functools.partial(
-            timed, subprocess.check_output, ([command, "show", path],), 0
+            timed, subprocess.check_output, ([COMMAND, "show", path],), 0
         )
     yield Row("show: 5 GB in 1,000 tensors", alternate(trials, runs))

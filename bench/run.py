@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import everyday
 import files
 from measure import Row
 
@@ -29,12 +30,13 @@ def describe(row: Row) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmarks", nargs="*")
-    parser.add_argument("--only", default="", help="the measures of files with this in their title")
+    parser.add_argument("--only", default="", help="the measures with this in their title")
     parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--folder", type=Path, default=Path("build"), help="on the disk to test")
     options = parser.parse_args()
     benchmarks: dict[str, Callable[[Path, int], Iterator[Row]]] = {
         **{name: functools.partial(files.run, name, only=options.only) for name in files.WORKLOADS},
+        **{n: functools.partial(everyday.run, n, only=options.only) for n in everyday.GROUPS},
         **{name: later(name) for name in ("background", "gpu", "store", "trainers")},
         **{name: later("others", name) for name in ("flyte", "growth", "show")},
         **{name: later("remote", name) for name in ("s3", "sharded")},
