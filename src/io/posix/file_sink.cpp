@@ -10,7 +10,7 @@
 
 #include <fmt/format.h>
 
-#include "io/posix/direct_file.hpp"
+#include "io/posix/direct_writer.hpp"
 #include "io/posix/files.hpp"
 #include "io/posix/overwriting.hpp"
 #include "io/posix/syscall.hpp"
@@ -84,7 +84,7 @@ class ReplacingSink final : public Sink {
   bool can_seek() const override { return true; }
 
   void reserve(std::uint64_t size) override {
-    if (size < DirectFile::kSmallestFile) return;
+    if (size < DirectWriter::kSmallestFile) return;
     if (!platform::preallocate(file_, size)) platform::throw_errno("cannot make room for", path_);
     direct_.emplace(file_, O_WRONLY);
   }
@@ -254,7 +254,7 @@ class ReplacingSink final : public Sink {
   bool is_beside_target_ = true;  ///< Whether `file_` is in the target's folder.
   bool can_rename_ = false;       ///< Whether that folder has renames, if `file_` is elsewhere.
   std::optional<TemporaryName> temporary_;
-  std::optional<DirectFile> direct_;
+  std::optional<DirectWriter> direct_;
 };
 
 }  // namespace

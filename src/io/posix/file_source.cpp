@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "io/posix/direct_file.hpp"
+#include "io/posix/direct_writer.hpp"
 #include "io/posix/fault_guard.hpp"
 #include "io/posix/files.hpp"
 #include "io/posix/overwriting.hpp"
@@ -33,7 +33,7 @@ class FileSource final : public Source {
         path_(std::move(path)),
         version_(version_of(status)),
         use_(status, FileUse::Kind::Source) {
-    if (size_ < DirectFile::kSmallestFile) return;
+    if (size_ < DirectWriter::kSmallestFile) return;
     direct_.emplace(file_, O_RDONLY);
     cache_.emplace(file_, size_);
     if (!cache_->is_cached(0, size_)) access_ = Access::Latent;
@@ -77,7 +77,7 @@ class FileSource final : public Source {
   std::string version_;
   FileUse use_;
   Access access_ = Access::Parallel;
-  mutable std::optional<DirectFile> direct_;
+  mutable std::optional<DirectWriter> direct_;
   std::optional<platform::CacheProbe> cache_;
 };
 

@@ -1,4 +1,4 @@
-#include "io/posix/direct_file.hpp"
+#include "io/posix/direct_writer.hpp"
 
 #include <unistd.h>
 
@@ -7,7 +7,7 @@
 namespace tensorkeep {
 
 template <class Request>
-std::size_t DirectFile::timed(const Request& request) {
+std::size_t DirectWriter::timed(const Request& request) {
   constexpr std::chrono::duration<double> kLongEnoughToJudge{0.5};
   constexpr double kFastBytesPerSecond = 500e6;
   if (!usable_) return 0;
@@ -30,12 +30,12 @@ std::size_t DirectFile::timed(const Request& request) {
   return static_cast<std::size_t>(moved);
 }
 
-std::size_t DirectFile::read(std::uint64_t offset, std::span<std::byte> out) {
+std::size_t DirectWriter::read(std::uint64_t offset, std::span<std::byte> out) {
   return timed(
       [&] { return ::pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset)); });
 }
 
-std::size_t DirectFile::write(std::uint64_t offset, std::span<const std::byte> bytes) {
+std::size_t DirectWriter::write(std::uint64_t offset, std::span<const std::byte> bytes) {
   return timed([&] {
     return ::pwrite(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
   });

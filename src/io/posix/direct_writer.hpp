@@ -13,12 +13,12 @@ namespace tensorkeep {
 ///
 /// On a fast disk, filling the cache costs more than the transfer itself. On a slow one it costs
 /// nothing by comparison and spares the next reader the wait, so direct I/O is given up there.
-class DirectFile {
+class DirectWriter {
  public:
   /// Smaller files go through the cache.
   static constexpr std::uint64_t kSmallestFile = std::uint64_t{32} << 20;
 
-  DirectFile(const platform::Descriptor& file, int access_mode)
+  DirectWriter(const platform::Descriptor& file, int access_mode)
       : file_(platform::reopen_direct(file, access_mode)), usable_(static_cast<bool>(file_)) {}
 
   /// Each makes one aligned request, and returns the bytes moved. After a failure, or once the
