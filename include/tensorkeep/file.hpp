@@ -72,6 +72,9 @@ struct ReadOptions {
   bool salvage = false;
   /// The byte order of a torch zip that does not state its own.
   bool big_endian = false;
+  /// The data will be read twice, first to check it. What comes over a network is then kept in a
+  /// temporary file, while there is room, and so fetched once.
+  bool is_read_twice = false;
 };
 
 /// Parses a file of any format, a zip or tar of such files, a model's folder, an index of shards, a

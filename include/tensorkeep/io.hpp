@@ -37,6 +37,9 @@ class Source {
 
   virtual Access access() const { return Access::Parallel; }
 
+  /// Whether a range that is read again is fetched again, over a network.
+  virtual bool is_remote() const { return false; }
+
   /// Text that changes when the file is replaced, or empty if there is no way to tell.
   virtual std::string version() const { return {}; }
 

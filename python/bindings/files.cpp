@@ -199,7 +199,8 @@ void bind_addresses(nb::module_& module) {
 
 void bind_reading(nb::module_& module) {
   nb::class_<ReadOptions>(module, "ReadOptions", "include/tensorkeep/file.hpp documents it.")
-      .def(nb::init<bool, bool, bool>(), "verify"_a, "salvage"_a, "big_endian"_a);
+      .def(nb::init<bool, bool, bool, bool>(), "verify"_a, "salvage"_a, "big_endian"_a,
+           "is_read_twice"_a);
   nb::class_<Parsed>(module, "File", "include/tensorkeep/file.hpp documents its fields.")
       .def_ro("root", &Parsed::root)
       .def_prop_ro("is_torchscript",

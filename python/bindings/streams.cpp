@@ -38,6 +38,7 @@ class ReaderSource final : public Source {
 
   std::uint64_t size() const override { return size_; }
   Access access() const override { return is_sequential_ ? Access::Sequential : Access::Latent; }
+  bool is_remote() const override { return owner_ == Owner::Driver; }
   std::string version() const override { return version_; }
   bool counts_requests() const { return counts_requests_; }
 

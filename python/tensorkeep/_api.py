@@ -255,7 +255,7 @@ def load_into(
 
     policy = Policy(trusted, imports=imports)
     selection = _keywords.selection(include, exclude, rename_keys)
-    with _files.parsed(f, verify, storage_options) as file:
+    with _files.parsed(f, verify, storage_options, is_read_twice=bool(verify)) as file:
         place = _devices.of_module(module) if map_location is None else map_location
         weights = FileWeights(
             _core.find_weights(file.root, key), policy, verify, materialize, place
@@ -290,7 +290,7 @@ def restore(
 
     policy = Policy(trusted, imports=imports)
     targets = _holders.by_field(module, optimizer, scheduler, state)
-    with _files.parsed(f, verify, storage_options) as file:
+    with _files.parsed(f, verify, storage_options, is_read_twice=bool(verify)) as file:
         if file.root.get(_core.CHECKPOINT_KEY) is None:
             raise MismatchError("it is not a tk.Checkpoint", remedy="Read it with tk.load_into")
         weights = {}

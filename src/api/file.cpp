@@ -6,6 +6,7 @@
 #include "folders/folder.hpp"
 #include "folders/sharded.hpp"
 #include "formats/torch/files.hpp"
+#include "io/fetch_once.hpp"
 #include "tensorkeep/context.hpp"
 #include "tensorkeep/inspect.hpp"
 #include "tensorkeep/store.hpp"
@@ -46,7 +47,8 @@ File read_as_folder(const Address& address, const ReadOptions& options) {
                   std::errc::is_a_directory);
 }
 
-File read_any(const Address& address, const ReadOptions& options) {
+File read_any(Address address, const ReadOptions& options) {
+  if (options.is_read_twice) address.folder = fetching_once(address.folder);
   const SourcePtr source = open_file_or_its_index(address);
   return source ? read_file_in(*address.folder, source, options) : read_as_folder(address, options);
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "io/forwarding_directory.hpp"
 #include "tensorkeep/text.hpp"
 
 namespace tensorkeep {
@@ -18,6 +19,7 @@ class CountedSource final : public Source {
 
   std::uint64_t size() const override { return source_->size(); }
   Access access() const override { return source_->access(); }
+  bool is_remote() const override { return source_->is_remote(); }
   std::string version() const override { return source_->version(); }
   int descriptor() const override { return source_->descriptor(); }
 
@@ -53,38 +55,25 @@ class CountedSink final : public Sink {
   BarPtr bar_;
 };
 
-class CountedDirectory final : public Directory {
+class CountedDirectory final : public ForwardingDirectory {
  public:
   CountedDirectory(DirectoryPtr folder, BarPtr bar)
-      : folder_(std::move(folder)), bar_(std::move(bar)) {}
+      : ForwardingDirectory(std::move(folder)), bar_(std::move(bar)) {}
 
   DirectoryPtr subfolder(const std::string& name) const override {
-    return std::make_shared<CountedDirectory>(folder_->subfolder(name), bar_);
+    return std::make_shared<CountedDirectory>(inner().subfolder(name), bar_);
   }
   SourcePtr open(const std::string& name) const override {
-    return std::make_shared<CountedSource>(folder_->open(name), bar_);
+    return std::make_shared<CountedSource>(inner().open(name), bar_);
   }
   SourcePtr open_any(const std::string& name) const override {
-    return std::make_shared<CountedSource>(folder_->open_any(name), bar_);
+    return std::make_shared<CountedSource>(inner().open_any(name), bar_);
   }
   std::unique_ptr<Sink> create(const std::string& name, Creation creation) const override {
-    return std::make_unique<CountedSink>(folder_->create(name, creation), bar_);
+    return std::make_unique<CountedSink>(inner().create(name, creation), bar_);
   }
-
-  std::string location(const std::string& name) const override { return folder_->location(name); }
-  std::string identity() const override { return folder_->identity(); }
-  Guarantees guarantees() const override { return folder_->guarantees(); }
-  std::vector<std::string> list() const override { return folder_->list(); }
-  std::optional<Status> status(const std::string& name) const override {
-    return folder_->status(name);
-  }
-  void make() const override { folder_->make(); }
-  void remove(const std::string& name) const override { folder_->remove(name); }
-  void sync() const override { folder_->sync(); }
-  void remove_abandoned() const override { folder_->remove_abandoned(); }
 
  private:
-  DirectoryPtr folder_;
   BarPtr bar_;
 };
 

@@ -33,6 +33,7 @@ class Remainder final : public Source {
 
   std::uint64_t size() const override { return source_->size() - offset_; }
   Access access() const override { return source_->access(); }
+  bool is_remote() const override { return source_->is_remote(); }
   std::string version() const override { return source_->version(); }
 
  private:
@@ -52,6 +53,7 @@ class EndsKeeper final : public Source {
 
   std::uint64_t size() const override { return source_->size(); }
   Access access() const override { return source_->access(); }
+  bool is_remote() const override { return source_->is_remote(); }
   std::string version() const override { return source_->version(); }
 
  private:

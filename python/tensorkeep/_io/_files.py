@@ -112,19 +112,25 @@ def _note_new_save(file: Path) -> None:
         _copying.discard(_absolute(file))
 
 
-def reading(verify: bool, salvage: bool = False) -> _core.ReadOptions:
+def reading(verify: bool, salvage: bool = False, is_read_twice: bool = False) -> _core.ReadOptions:
     _torch_settings.refuse_skip_data()
-    return _core.ReadOptions(bool(verify), bool(salvage), _torch_settings.reads_big_endian())
+    return _core.ReadOptions(
+        bool(verify), bool(salvage), _torch_settings.reads_big_endian(), is_read_twice
+    )
 
 
 @contextmanager
 def parsed(
-    file: File | _core.Address, verify: bool, options: StorageOptions = None, salvage: bool = False
+    file: File | _core.Address,
+    verify: bool,
+    options: StorageOptions = None,
+    salvage: bool = False,
+    is_read_twice: bool = False,
 ) -> Iterator[_core.File]:
     """Parse a file. Errors inside the block name it, and a file object ends up just past it."""
     if is_path(file) or isinstance(file, _core.Address):
         with address_of(file, options) as address, naming_file(address.label):
-            yield _core.read(address, reading(verify, salvage))
+            yield _core.read(address, reading(verify, salvage, is_read_twice))
         return
     reader = FileReader(file, name_of(file))
     with naming_file(reader.name):

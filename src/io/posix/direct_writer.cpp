@@ -6,13 +6,13 @@
 
 namespace tensorkeep {
 
-template <class Request>
-std::size_t DirectWriter::timed(const Request& request) {
+std::size_t DirectWriter::write(std::uint64_t offset, std::span<const std::byte> bytes) {
   constexpr std::chrono::duration<double> kLongEnoughToJudge{0.5};
   constexpr double kFastBytesPerSecond = 500e6;
   if (!usable_) return 0;
   const Clock::time_point start = Clock::now();
-  const ssize_t moved = request();
+  const ssize_t moved =
+      ::pwrite(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
   if (moved < 0) {
     usable_ = false;
     return 0;
@@ -28,17 +28,6 @@ std::size_t DirectWriter::timed(const Request& request) {
     usable_ = false;
   }
   return static_cast<std::size_t>(moved);
-}
-
-std::size_t DirectWriter::read(std::uint64_t offset, std::span<std::byte> out) {
-  return timed(
-      [&] { return ::pread(file_.get(), out.data(), out.size(), static_cast<off_t>(offset)); });
-}
-
-std::size_t DirectWriter::write(std::uint64_t offset, std::span<const std::byte> bytes) {
-  return timed([&] {
-    return ::pwrite(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
-  });
 }
 
 }  // namespace tensorkeep

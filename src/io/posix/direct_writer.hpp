@@ -9,7 +9,7 @@
 
 namespace tensorkeep {
 
-/// A file's second descriptor, for I/O that bypasses the page cache.
+/// A file's second descriptor, for writes that bypass the page cache.
 ///
 /// On a fast disk, filling the cache costs more than the transfer itself. On a slow one it costs
 /// nothing by comparison and spares the next reader the wait, so direct I/O is given up there.
@@ -18,22 +18,16 @@ class DirectWriter {
   /// Smaller files go through the cache.
   static constexpr std::uint64_t kSmallestFile = std::uint64_t{32} << 20;
 
-  DirectWriter(const platform::Descriptor& file, int access_mode)
-      : file_(platform::reopen_direct(file, access_mode)), usable_(static_cast<bool>(file_)) {}
+  explicit DirectWriter(const platform::Descriptor& file)
+      : file_(platform::reopen_direct(file)), usable_(static_cast<bool>(file_)) {}
 
-  /// Each makes one aligned request, and returns the bytes moved. After a failure, or once the
-  /// disk has proved slow, they return 0: the ordinary descriptor then does the work, and reports
-  /// the error if it is a real one.
-  std::size_t read(std::uint64_t offset, std::span<std::byte> out);
+  /// Makes one aligned request, and returns the bytes written. After a failure, or once the disk
+  /// has proved slow, it returns 0: the ordinary descriptor then does the work, and reports the
+  /// error if it is a real one.
   std::size_t write(std::uint64_t offset, std::span<const std::byte> bytes);
-
-  bool usable() const { return usable_; }
 
  private:
   using Clock = std::chrono::steady_clock;
-
-  template <class Request>
-  std::size_t timed(const Request& request);
 
   platform::Descriptor file_;
   std::atomic<bool> usable_;

@@ -86,7 +86,7 @@ class ReplacingSink final : public Sink {
   void reserve(std::uint64_t size) override {
     if (size < DirectWriter::kSmallestFile) return;
     if (!platform::preallocate(file_, size)) platform::throw_errno("cannot make room for", path_);
-    direct_.emplace(file_, O_WRONLY);
+    direct_.emplace(file_);
   }
 
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override {

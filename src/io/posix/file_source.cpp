@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "io/posix/direct_writer.hpp"
+#include "io/parallel.hpp"
 #include "io/posix/fault_guard.hpp"
 #include "io/posix/files.hpp"
 #include "io/posix/overwriting.hpp"
@@ -33,8 +33,8 @@ class FileSource final : public Source {
         path_(std::move(path)),
         version_(version_of(status)),
         use_(status, FileUse::Kind::Source) {
-    if (size_ < DirectWriter::kSmallestFile) return;
-    direct_.emplace(file_, O_RDONLY);
+    constexpr std::uint64_t kLargeFile = std::uint64_t{32} << 20;
+    if (size_ < kLargeFile) return;
     cache_.emplace(file_, size_);
     if (!cache_->is_cached(0, size_)) access_ = Access::Latent;
   }
@@ -46,28 +46,14 @@ class FileSource final : public Source {
 
  private:
   std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const override {
-    std::size_t count = read_direct(offset, out);
-    if (count == 0) count = read_at(file_, offset, out, path_);
-    use_.require_unchanged();
-    return count;
-  }
-
-  // Neither records nor tensors are aligned to pages, so direct reads pass through a buffer.
-  std::size_t read_direct(std::uint64_t offset, std::span<std::byte> out) const {
-    constexpr std::size_t kSmallestRead = std::size_t{128} << 10;
-    constexpr std::size_t kAlignment = platform::kDirectAlignment;
-    const std::size_t wanted = std::min(out.size(), kChunkBytes);
-    if (wanted < kSmallestRead || !direct_ || !cache_ || !direct_->usable() ||
-        cache_->is_cached(offset, wanted)) {
-      return 0;
+    constexpr std::size_t kLargeRead = std::size_t{512} << 10;
+    out = out.first(std::min(out.size(), kChunkBytes));
+    if (cache_ && access_ == Access::Latent && out.size() >= kLargeRead &&
+        !cache_->is_cached(offset, out.size())) {
+      cache_->fill(offset, out.size());
     }
-    thread_local Buffer buffer;
-    const std::size_t skip = offset % kAlignment;
-    const auto aligned = buffer.take(kChunkBytes + kAlignment)
-                             .first((skip + wanted + kAlignment - 1) / kAlignment * kAlignment);
-    const std::size_t got = direct_->read(offset - skip, aligned);
-    const std::size_t count = got > skip ? std::min(wanted, got - skip) : 0;
-    std::copy_n(aligned.data() + skip, count, out.data());
+    const std::size_t count = read_at(file_, offset, out, path_);
+    use_.require_unchanged();
     return count;
   }
 
@@ -77,8 +63,7 @@ class FileSource final : public Source {
   std::string version_;
   FileUse use_;
   Access access_ = Access::Parallel;
-  mutable std::optional<DirectWriter> direct_;
-  std::optional<platform::CacheProbe> cache_;
+  std::optional<platform::PageCache> cache_;
 };
 
 /// For when descriptors are short. It is slower, but holds on to the file just as well.

@@ -85,6 +85,8 @@ void throw_errno(const std::string& action, const fs::path& path) {
 
 namespace {
 
+constexpr std::size_t kHugePage = std::size_t{2} << 20;
+
 bool portable_only() {
   static const bool portable = [] {
     const char* setting = std::getenv("TENSORKEEP_PORTABLE_IO");
@@ -105,6 +107,12 @@ void advise(std::span<std::byte> memory, int advice) {
   ::madvise(memory.data() + skip, (memory.size() - skip) / page * page, advice);
 }
 
+bool is_resident(std::byte* address) {
+  unsigned char status = 1;
+  ::mincore(address - reinterpret_cast<std::uintptr_t>(address) % page_size(), 1, &status);
+  return (status & 1U) != 0;
+}
+
 // A container sees its own control group at the root: version 2, or else version 1.
 unsigned cpu_quota() {
   long long quota = 0;
@@ -118,9 +126,9 @@ unsigned cpu_quota() {
 
 }  // namespace
 
-Descriptor reopen_direct(const Descriptor& file, int access_mode) {
+Descriptor reopen_direct(const Descriptor& file) {
   if (portable_only()) return {};
-  return Descriptor(::open(proc_path(file).c_str(), access_mode | O_DIRECT | O_CLOEXEC));
+  return Descriptor(::open(proc_path(file).c_str(), O_WRONLY | O_DIRECT | O_CLOEXEC));
 }
 
 Descriptor create_unnamed(const fs::path& directory) {
@@ -173,25 +181,34 @@ void copy_access_list(const fs::path& from, const Descriptor& to) {
   }
 }
 
-CacheProbe::CacheProbe(const Descriptor& file, std::uint64_t size) {
-  if (!portable_only()) mapping_ = Mapping::to_read(file.get(), size);
+PageCache::PageCache(const Descriptor& file, std::uint64_t size) {
+  if (portable_only()) return;
+  mapping_ = Mapping::to_read(file.get(), size);
+  advise(mapping_.bytes(), MADV_HUGEPAGE);
 }
 
-bool CacheProbe::is_cached(std::uint64_t offset, std::uint64_t size) const {
+bool PageCache::is_cached(std::uint64_t offset, std::uint64_t size) const {
   if (!mapping_) return true;
   constexpr std::uint64_t kSamples = 5;
   std::uint64_t cached = 0;
   for (std::uint64_t i = 0; i < kSamples; ++i) {
     const std::uint64_t at = offset + size / (2 * kSamples) * (2 * i + 1);
-    unsigned char status = 1;
-    ::mincore(mapping_.bytes().data() + at - at % page_size(), 1, &status);
-    cached += status & 1U;
+    cached += is_resident(mapping_.bytes().data() + at) ? 1 : 0;
   }
   return cached > kSamples / 2;
 }
 
+void PageCache::fill(std::uint64_t offset, std::uint64_t size) const {
+  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older C libraries lack.
+  if (!mapping_) return;
+  advise(mapping_.bytes().subspan(offset, size), kPopulateRead);
+  // A huge page is mapped whole, and would count as this process's memory.
+  const std::uint64_t begin = offset - offset % kHugePage;
+  const std::uint64_t end = offset + size + -(offset + size) % kHugePage;
+  mapping_.release(begin, std::min<std::uint64_t>(end, mapping_.bytes().size()) - begin);
+}
+
 void advise_huge_pages(std::span<std::byte> memory) {
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
   if (memory.size() >= kHugePage) advise(memory, MADV_HUGEPAGE);
 }
 
@@ -200,7 +217,9 @@ void leave_out_of_forks(std::span<std::byte> memory) { advise(memory, MADV_WIPEO
 void prefault(std::span<std::byte> memory) {
   constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older C libraries lack.
   constexpr std::size_t kWorthACall = std::size_t{64} << 10;
-  if (memory.size() >= kWorthACall) advise(memory, kPopulateWrite);
+  // Going over pages that are there already takes half as long as filling them.
+  if (memory.size() >= kWorthACall && !is_resident(&memory[memory.size() / 2]))
+    advise(memory, kPopulateWrite);
 }
 
 unsigned available_cpus() {
@@ -214,7 +233,7 @@ unsigned available_cpus() {
 
 #else
 
-Descriptor reopen_direct(const Descriptor&, int) { return {}; }
+Descriptor reopen_direct(const Descriptor&) { return {}; }
 Descriptor create_unnamed(const fs::path&) { return {}; }
 bool link_unnamed(const Descriptor&, const fs::path&) { return false; }
 bool rename_if_absent(const fs::path&, const fs::path&) { return false; }
@@ -223,8 +242,9 @@ bool preallocate(const Descriptor&, std::uint64_t) { return true; }
 void punch_hole(const Descriptor&, std::uint64_t, std::uint64_t) {}
 void start_writeback(const Descriptor&, std::uint64_t, std::uint64_t) {}
 void copy_access_list(const fs::path&, const Descriptor&) {}
-CacheProbe::CacheProbe(const Descriptor&, std::uint64_t) {}
-bool CacheProbe::is_cached(std::uint64_t, std::uint64_t) const { return true; }
+PageCache::PageCache(const Descriptor&, std::uint64_t) {}
+bool PageCache::is_cached(std::uint64_t, std::uint64_t) const { return true; }
+void PageCache::fill(std::uint64_t, std::uint64_t) const {}
 void advise_huge_pages(std::span<std::byte>) {}
 void leave_out_of_forks(std::span<std::byte>) {}
 void prefault(std::span<std::byte>) {}

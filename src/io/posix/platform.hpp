@@ -74,8 +74,9 @@ class Mapping {
 /// Direct I/O needs offsets, sizes and addresses that are multiples of this.
 constexpr std::size_t kDirectAlignment = 4096;
 
-/// The same file once more, bypassing the page cache. Empty where that is not supported.
-Descriptor reopen_direct(const Descriptor& file, int access_mode);
+/// The same file once more, for writes that bypass the page cache. Empty where that is not
+/// supported.
+Descriptor reopen_direct(const Descriptor& file);
 
 /// A file without a name, which vanishes with the process. Empty where that is not supported.
 Descriptor create_unnamed(const std::filesystem::path& directory);
@@ -101,13 +102,17 @@ void start_writeback(const Descriptor& file, std::uint64_t offset, std::uint64_t
 /// Gives `to` the access control list of `from`, or none if that has none.
 void copy_access_list(const std::filesystem::path& from, const Descriptor& to);
 
-/// Tells which parts of a file are in the page cache.
-class CacheProbe {
+/// One file in the page cache.
+class PageCache {
  public:
-  CacheProbe(const Descriptor& file, std::uint64_t size);
+  PageCache(const Descriptor& file, std::uint64_t size);
 
   /// Whether most of the range is cached, by a sample. True if there is no way to tell.
   bool is_cached(std::uint64_t offset, std::uint64_t size) const;
+
+  /// Brings a range in, in huge pages where the file system has them. That is as fast as direct
+  /// I/O, where an ordinary read is not, and other processes then find the bytes there.
+  void fill(std::uint64_t offset, std::uint64_t size) const;
 
  private:
   Mapping mapping_;
@@ -119,7 +124,7 @@ void advise_huge_pages(std::span<std::byte> memory);
 /// A forked child gets zeros in place of this memory.
 void leave_out_of_forks(std::span<std::byte> memory);
 
-/// Faults memory in with one call, which is much cheaper than a fault for each page.
+/// Faults new memory in with one call, which is much cheaper than a fault for each page.
 void prefault(std::span<std::byte> memory);
 
 /// The cores that this process may use, given its affinity and its container's quota.
