@@ -7,6 +7,7 @@
 #include "model/structure.hpp"
 #include "tensorkeep/match.hpp"
 #include "value.hpp"
+#include "value/numbers.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
 
@@ -19,24 +20,26 @@ struct DenseRead {
   Value tensor;
   Shape strides;
   nb::object destination;
+  std::optional<std::string> dtype;  ///< To cast to.
 };
+
+std::optional<DType> dtype_of_name(const std::optional<std::string>& name) {
+  return name ? dtype_named(*name) : std::nullopt;
+}
 
 void read_into(const std::vector<DenseRead>& requests) {
   std::vector<Delivery> deliveries;
-  for (const auto& [value, strides, destination] : requests) {
+  for (const auto& [value, strides, destination, dtype] : requests) {
     const auto* tensor = value.node->as<Tensor>();
     if (!tensor || !tensor->storage || strides.size() != tensor->shape.size()) {
       throw nb::value_error("only a strided tensor can be read into memory of the same rank");
     }
-    deliveries.push_back({values_of(*tensor, strides), destination});
+    const DType wanted = dtype_of_name(dtype).value_or(tensor->dtype);
+    deliveries.push_back({cast(values_of(*tensor, strides), tensor->dtype, wanted), destination});
   }
   deliver(deliveries, [&](std::size_t i) {
     return describe_place(requests[i].tensor.root(), *requests[i].tensor.node);
   });
-}
-
-std::optional<DType> dtype_of_name(const std::optional<std::string>& name) {
-  return name ? dtype_named(*name) : std::nullopt;
 }
 
 void bind_finding(nb::module_& module) {
@@ -203,7 +206,8 @@ void bind_weights(nb::module_& module) {
   nb::class_<DenseRead>(
       module, "DenseRead",
       "The values of a tensor, laid out by dense strides, go to a destination as in Loader.fill.")
-      .def(nb::init<Value, Shape, nb::object>(), "tensor"_a, "strides"_a, "destination"_a);
+      .def(nb::init<Value, Shape, nb::object, std::optional<std::string>>(), "tensor"_a,
+           "strides"_a, "destination"_a, "dtype"_a = nb::none());
   module.def("read_into", &read_into, "requests"_a);
 }
 

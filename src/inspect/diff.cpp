@@ -16,6 +16,7 @@
 #include "tensorkeep/context.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/expansion.hpp"
+#include "value/number_kernels.hpp"
 #include "value/numbers.hpp"
 #include "value/views.hpp"
 
@@ -48,24 +49,27 @@ int numbers_in(DType dtype) {
   return info(dtype).category == Category::Complex || dtype == DType::Float4E2M1FNx2 ? 2 : 1;
 }
 
-void compare_step(const Comparison& pair, std::span<const std::byte> a,
-                  std::span<const std::byte> b, Sums& sums) {
-  thread_local std::vector<double> before;
-  thread_local std::vector<double> after;
-  const bool same_dtype = pair.dtypes[0] == pair.dtypes[1];
-  decode(pair.dtypes[0], a, before);
-  for (const double value : before) sums.before_squared += std::isfinite(value) ? value * value : 0;
-  if (same_dtype && std::memcmp(a.data(), b.data(), a.size()) == 0) return;
+using ByteSpan = std::span<const std::byte>;
 
-  decode(pair.dtypes[1], b, after);
+/// Some elements of one side, and their numbers.
+struct Elements {
+  ByteSpan bytes;
+  std::vector<double> numbers;
+};
+
+// By their bits where possible, here and below: a double cannot tell large integers apart.
+void compare_one_by_one(const Comparison& pair, const Elements& a, const Elements& b, Sums& sums) {
   const std::size_t width = info(pair.dtypes[0]).size;
   const std::size_t numbers = numbers_in(pair.dtypes[0]);
-  for (std::size_t i = 0; i < a.size() / width; ++i) {
-    // By their bits where possible: a double cannot tell large integers apart.
-    bool changed = same_dtype && std::memcmp(&a[i * width], &b[i * width], width) != 0;
+  for (std::size_t i = 0; i < a.bytes.size() / width; ++i) {
+    bool changed = pair.dtypes[0] == pair.dtypes[1] &&
+                   std::memcmp(&a.bytes[i * width], &b.bytes[i * width], width) != 0;
     for (std::size_t k = i * numbers; k < (i + 1) * numbers; ++k) {
-      if (before[k] == after[k] || (std::isnan(before[k]) && std::isnan(after[k]))) continue;
-      const double change = std::abs(after[k] - before[k]);
+      const double before = a.numbers[k];
+      const double after = b.numbers[k];
+      sums.before_squared += std::isfinite(before) ? before * before : 0;
+      if (before == after || (std::isnan(before) && std::isnan(after))) continue;
+      const double change = std::abs(after - before);
       sums.note_change(change);
       sums.change_squared += change * change;
       changed = true;
@@ -74,9 +78,25 @@ void compare_step(const Comparison& pair, std::span<const std::byte> a,
   }
 }
 
+void compare_step(const Comparison& pair, ByteSpan before, ByteSpan after, Sums& sums) {
+  thread_local Elements a;
+  thread_local Elements b;
+  decode(pair.dtypes[0], a.bytes = before, a.numbers);
+  decode(pair.dtypes[1], b.bytes = after, b.numbers);
+  const kernels::Changes changes = kernels::sum_changes(a.numbers, b.numbers);
+  if (numbers_in(pair.dtypes[0]) > 1 || !std::isfinite(changes.squares + changes.squares_before))
+    return compare_one_by_one(pair, a, b, sums);
+  sums.changed += pair.dtypes[0] == pair.dtypes[1]
+                      ? kernels::count_unequal(before, after, info(pair.dtypes[0]).size)
+                      : changes.count;
+  sums.note_change(changes.largest);
+  sums.change_squared += changes.squares;
+  sums.before_squared += changes.squares_before;
+}
+
 Sums compare_range(const Comparison& pair, std::uint64_t first, std::uint64_t count,
                    Buffer& buffer) {
-  constexpr std::uint64_t kStep = 4096;
+  constexpr std::uint64_t kStep = 1024;  // As doubles, both sides fit in the first-level cache.
   const std::uint64_t a_width = info(pair.dtypes[0]).size;
   const std::uint64_t b_width = info(pair.dtypes[1]).size;
   const auto both = buffer.take(count * (a_width + b_width));

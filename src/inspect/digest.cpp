@@ -7,10 +7,10 @@
 #include <unordered_map>
 
 #include <fmt/format.h>
-#include <xxhash.h>
 
 #include "base/depth_guard.hpp"
 #include "base/little_endian.hpp"
+#include "base/xxh3.hpp"
 #include "io/mover.hpp"
 #include "io/parallel.hpp"
 #include "model/checkpoint.hpp"

@@ -8,6 +8,7 @@
 #include "io/parallel.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/expansion.hpp"
+#include "value/number_kernels.hpp"
 #include "value/numbers.hpp"
 #include "value/paths.hpp"
 #include "value/views.hpp"
@@ -42,17 +43,18 @@ struct Moments {
 
 Moments moments_of(std::vector<double>& values) {
   Moments result;
-  result.nans = std::erase_if(values, [](double value) { return std::isnan(value); });
-  result.infinities = std::erase_if(values, [](double value) { return std::isinf(value); });
-  result.finite = values.size();
-  if (values.empty()) return result;
-  for (const double value : values) {
-    result.min = std::min(result.min, value);
-    result.max = std::max(result.max, value);
-    result.mean += value;
+  kernels::Spread spread = kernels::spread_of(values);
+  if (!std::isfinite(spread.mean)) {
+    result.nans = std::erase_if(values, [](double value) { return std::isnan(value); });
+    result.infinities = std::erase_if(values, [](double value) { return std::isinf(value); });
+    if (values.empty()) return result;
+    spread = kernels::spread_of(values);
   }
-  result.mean /= static_cast<double>(values.size());
-  for (const double value : values) result.squares += (value - result.mean) * (value - result.mean);
+  result.finite = values.size();
+  result.min = spread.min;
+  result.max = spread.max;
+  result.mean = spread.mean;
+  result.squares = spread.squares;
   return result;
 }
 
@@ -66,7 +68,7 @@ bool holds_real_numbers(const Tensor& tensor) {
 /// Calls for one chunk come in order, and those for different chunks at any time.
 template <class Use>
 void for_all_numbers(const std::vector<Statistics>& all, const Use& use) {
-  static constexpr std::size_t kStepBytes = std::size_t{32} << 10;
+  static constexpr std::size_t kStepBytes = std::size_t{8} << 10;
   std::vector<Transfer> transfers;
   for (std::size_t i = 0; i < all.size(); ++i) {
     const Tensor& tensor = *all[i].tensor;

@@ -3,12 +3,7 @@
 #include <bit>
 #include <random>
 
-#include <xxhash.h>
-// Where the library was built with it, this makes the same calls use the widest vectors.
-#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
-#include <xxh_x86dispatch.h>
-#endif
-
+#include "base/xxh3.hpp"
 #include "tensorkeep/text.hpp"
 
 namespace tensorkeep::store {

@@ -7,6 +7,7 @@
 #include <limits>
 #include <stdexcept>
 
+#include "value/number_kernels.hpp"
 #include "value/views.hpp"
 
 namespace tensorkeep {
@@ -109,9 +110,15 @@ void decode_native(std::span<const std::byte> bytes, std::vector<double>& out) {
   decode_each<Stored>(bytes, out, [](Stored stored) { return static_cast<double>(stored); });
 }
 
-template <class Code, SmallFloat kFormat>
+void widen(DType dtype, std::span<const std::byte> bytes, std::vector<double>& out) {
+  out.resize(bytes.size() / info(dtype).size);
+  kernels::widen(dtype, bytes, out);
+}
+
+template <SmallFloat kFormat>
 void decode_small(std::span<const std::byte> bytes, std::vector<double>& out) {
-  decode_each<Code>(bytes, out, [&table = table_of<kFormat>()](Code code) { return table[code]; });
+  decode_each<std::uint8_t>(
+      bytes, out, [&table = table_of<kFormat>()](std::uint8_t code) { return table[code]; });
 }
 
 void decode_pairs(std::span<const std::byte> bytes, std::vector<double>& out) {
@@ -152,16 +159,16 @@ void decode(DType dtype, std::span<const std::byte> bytes, std::vector<double>& 
     case DType::UInt32: return decode_native<std::uint32_t>(bytes, out);
     case DType::UInt64: return decode_native<std::uint64_t>(bytes, out);
     case DType::Float32:
-    case DType::Complex64: return decode_native<float>(bytes, out);
+    case DType::Complex64: return widen(DType::Float32, bytes, out);
     case DType::Float64:
     case DType::Complex128: return decode_native<double>(bytes, out);
     case DType::Float16:
-    case DType::Complex32: return decode_small<std::uint16_t, kHalf>(bytes, out);
-    case DType::BFloat16: return decode_small<std::uint16_t, kBrain>(bytes, out);
-    case DType::Float8E4M3FN: return decode_small<std::uint8_t, kE4M3>(bytes, out);
-    case DType::Float8E4M3FNUZ: return decode_small<std::uint8_t, kE4M3Unsigned>(bytes, out);
-    case DType::Float8E5M2: return decode_small<std::uint8_t, kE5M2>(bytes, out);
-    case DType::Float8E5M2FNUZ: return decode_small<std::uint8_t, kE5M2Unsigned>(bytes, out);
+    case DType::Complex32: return widen(DType::Float16, bytes, out);
+    case DType::BFloat16: return widen(DType::BFloat16, bytes, out);
+    case DType::Float8E4M3FN: return decode_small<kE4M3>(bytes, out);
+    case DType::Float8E4M3FNUZ: return decode_small<kE4M3Unsigned>(bytes, out);
+    case DType::Float8E5M2: return decode_small<kE5M2>(bytes, out);
+    case DType::Float8E5M2FNUZ: return decode_small<kE5M2Unsigned>(bytes, out);
     case DType::Float4E2M1FNx2: return decode_pairs(bytes, out);
     case DType::Float8E8M0FNU:
       return decode_each<std::uint8_t>(
@@ -196,6 +203,8 @@ bool is_castable(DType dtype) {
 StoragePtr cast(const StoragePtr& base, DType from, DType to) {
   if (from == to) return base;
   return map_elements(base, info(from).size, info(to).size, [from, to](auto in, auto out) {
+    if (kernels::is_common_float(from) && kernels::is_common_float(to))
+      return kernels::cast(from, to, in, out);
     thread_local std::vector<double> values;
     decode(from, in, values);
     encode(to, values, out);

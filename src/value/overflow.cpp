@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <limits>
 #include <map>
 #include <vector>
 
 #include <fmt/format.h>
 
 #include "tensorkeep/error.hpp"
+#include "value/number_kernels.hpp"
 #include "value/numbers.hpp"
 #include "value/views.hpp"
 
@@ -71,20 +70,6 @@ CodeRange overflowing_codes(DType from, DType to) {
   return entry->second;
 }
 
-template <class Code>
-bool has_code_in(std::span<const std::byte> bytes, CodeRange range) {
-  constexpr Code kMagnitude = std::numeric_limits<Code>::max() >> 1;
-  const auto begin = static_cast<Code>(range.begin);
-  const auto count = static_cast<Code>(range.end - range.begin);
-  Code found = 0;  // Not a bool, so that the loop is vectorized.
-  for (std::size_t at = 0; at + sizeof(Code) <= bytes.size(); at += sizeof(Code)) {
-    Code code = 0;
-    std::memcpy(&code, bytes.data() + at, sizeof code);
-    found |= static_cast<Code>((code & kMagnitude) - begin) < count ? 1 : 0;
-  }
-  return found != 0;
-}
-
 /// The whole numbers from `low` up to, but without, `end`.
 struct Interval {
   double low;
@@ -138,12 +123,7 @@ class RangeCheckedStorage final : public DerivedStorage {
   bool overflows(std::span<const std::byte> bytes) const {
     if (is_integer(from_)) return has_integer_outside(from_, bytes, interval_of(to_));
     const CodeRange overflowing = overflowing_codes(from_, to_);
-    switch (element_size_) {
-      case 1: return has_code_in<std::uint8_t>(bytes, overflowing);
-      case 2: return has_code_in<std::uint16_t>(bytes, overflowing);
-      case 4: return has_code_in<std::uint32_t>(bytes, overflowing);
-      default: return has_code_in<std::uint64_t>(bytes, overflowing);
-    }
+    return kernels::has_magnitude_in(bytes, element_size_, overflowing.begin, overflowing.end);
   }
 
   DType from_;

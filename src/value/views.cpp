@@ -33,6 +33,29 @@ class SliceStorage final : public DerivedStorage {
   std::uint64_t offset_;
 };
 
+class JoinedStorage final : public Storage {
+ public:
+  explicit JoinedStorage(std::vector<StoragePtr> pieces) : pieces_(std::move(pieces)) {
+    for (const StoragePtr& piece : pieces_) starts_.push_back(starts_.back() + piece->size());
+  }
+
+  std::uint64_t size() const override { return starts_.back(); }
+
+  void read(std::uint64_t offset, std::span<std::byte> out) const override {
+    for (std::size_t i = std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1;
+         !out.empty(); ++i) {
+      const std::size_t count = std::min<std::uint64_t>(out.size(), starts_[i + 1] - offset);
+      pieces_[i]->read(offset - starts_[i], out.first(count));
+      out = out.subspan(count);
+      offset += count;
+    }
+  }
+
+ private:
+  std::vector<StoragePtr> pieces_;
+  std::vector<std::uint64_t> starts_{0};  ///< Of each piece, and then the end.
+};
+
 class DeferredCheck final : public Storage {
  public:
   explicit DeferredCheck(std::function<void()> check) : check_(std::move(check)) {}
@@ -54,20 +77,20 @@ class MappedStorage final : public DerivedStorage {
         map_(std::move(map)) {}
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    constexpr std::uint64_t kStepBytes = 512 << 10;
-    std::vector<std::byte> input;
-    std::vector<std::byte> output;
+    const std::uint64_t most =
+        std::min<std::uint64_t>(out.size() / out_size_ + 1, step_bytes(access()) / in_size_);
+    const std::unique_ptr<std::byte[]> room(new std::byte[most * in_size_ + out_size_]);
     while (!out.empty()) {
-      // A read may start or end inside an element.
+      // A read may start or end inside an element, which then is mapped by itself.
       const std::uint64_t skip = offset % out_size_;
-      const std::uint64_t count = std::min<std::uint64_t>(
-          (skip + out.size() + out_size_ - 1) / out_size_, kStepBytes / in_size_);
-      input.resize(count * in_size_);
-      output.resize(count * out_size_);
+      const bool is_partial = skip > 0 || out.size() < out_size_;
+      const std::uint64_t count = is_partial ? 1 : std::min(out.size() / out_size_, most);
+      const std::span input(room.get(), count * in_size_);
+      const std::span output(is_partial ? input.data() + in_size_ : out.data(), count * out_size_);
       base().read(offset / out_size_ * in_size_, input);
       map_(input, output);
       const std::size_t used = std::min<std::size_t>(out.size(), output.size() - skip);
-      std::copy_n(output.data() + skip, used, out.data());
+      if (is_partial) std::copy_n(output.data() + skip, used, out.data());
       out = out.subspan(used);
       offset += used;
     }
@@ -105,6 +128,10 @@ void negate(std::span<std::byte> number, DType dtype) {
 StoragePtr slice(StoragePtr base, std::uint64_t offset, std::uint64_t size) {
   if (offset == 0 && size == base->size()) return base;
   return std::make_shared<SliceStorage>(std::move(base), offset, size);
+}
+
+StoragePtr joined(std::vector<StoragePtr> pieces) {
+  return pieces.size() == 1 ? pieces.front() : std::make_shared<JoinedStorage>(std::move(pieces));
 }
 
 StoragePtr deferred_check(std::function<void()> check) {

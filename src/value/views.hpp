@@ -9,6 +9,12 @@
 // Storages that are computed from another as they are read. None of them holds a copy.
 namespace tensorkeep {
 
+/// How much to read at a time to compute from it: what stays in the processor's cache, unless each
+/// read may be a request to a server.
+inline std::size_t step_bytes(Access access) {
+  return access == Access::Parallel ? std::size_t{256} << 10 : std::size_t{4} << 20;
+}
+
 /// The base of such storages: checksums and the way to read are those of the one underneath.
 class DerivedStorage : public Storage {
  public:
@@ -30,6 +36,9 @@ class DerivedStorage : public Storage {
 
 /// A range of `base`, or `base` itself if the range is all of it.
 StoragePtr slice(StoragePtr base, std::uint64_t offset, std::uint64_t size);
+
+/// The pieces one after another. They are in memory, or computed from it.
+StoragePtr joined(std::vector<StoragePtr> pieces);
 
 /// A storage with no bytes, whose verify() runs `check`. It stands for a part of a file that only a
 /// full verification looks at.

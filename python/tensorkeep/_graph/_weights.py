@@ -12,9 +12,12 @@ from torch import Tensor
 from tensorkeep import _core
 from tensorkeep._graph._reduce import capture
 from tensorkeep._torch import _borrow, _devices
-from tensorkeep._torch._buffers import dtype_named
+from tensorkeep._torch._buffers import dtype_name, dtype_named
 from tensorkeep._torch._targets import shape_of
 from tensorkeep._trust._policy import Policy, require_data
+
+# The core casts among these as it reads, and torch casts the rest from a staging buffer.
+_CAST_BY_CORE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class LoadedWeights:
@@ -101,8 +104,11 @@ def _with_own_extra_states(state: Any) -> Mapping[str, Any]:
 def dense_read(saved: _core.Node, target: Tensor) -> _core.DenseRead:
     """The request that fills a fillable tensor from a plain one of the same shape."""
     assert saved.tensor is not None
-    destination = _devices.destination(target, dtype_named(saved.tensor.dtype))
-    return _core.DenseRead(saved, target.stride(), destination)
+    dtype = dtype_named(saved.tensor.dtype)
+    if target.is_cpu and dtype in _CAST_BY_CORE and target.dtype in _CAST_BY_CORE:
+        address = _devices.destination(target)
+        return _core.DenseRead(saved, target.stride(), address, dtype_name(target.dtype))
+    return _core.DenseRead(saved, target.stride(), _devices.destination(target, dtype))
 
 
 def require_data_or_own(names: Collection[str], own_state: object) -> None:

@@ -12,86 +12,15 @@
 #include <zstd.h>
 
 #include "base/little_endian.hpp"
-
-// The loops over words are written to be vectorized. On x86-64 they are compiled for AVX2 as well,
-// and chosen at start-up, which is too early for the sanitizers.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
-    !defined(TENSORKEEP_SANITIZED)
-#define TENSORKEEP_VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define TENSORKEEP_VECTORIZED
-#endif
+#include "store/codec/plane_kernels.hpp"
 
 namespace tensorkeep::store {
 namespace {
 
-enum class Transform : std::uint8_t { None, Rotate, Subtract };
+using namespace planes;
 
 constexpr std::uint8_t kRotated = 1;
 constexpr std::uint8_t kDifference = 2;
-
-/// Rotating left by a bit gives an eight-bit exponent a plane to itself.
-bool is_rotated(ElementLayout layout) { return layout.exponent_bits == 8; }
-
-template <class Word, Transform kTransform>
-Word forward(const std::byte* chunk, const std::byte* base, std::size_t i) {
-  const Word word = word_at<Word>(chunk, i);
-  if constexpr (kTransform == Transform::Subtract) {
-    // Zigzag, so that a small change of either sign is a small number.
-    const auto change = static_cast<Word>(word - word_at<Word>(base, i));
-    return static_cast<Word>(change << 1 ^ -(change >> (8 * sizeof(Word) - 1)));
-  }
-  return kTransform == Transform::Rotate
-             ? static_cast<Word>(word << 1 | word >> (8 * sizeof(Word) - 1))
-             : word;
-}
-
-template <class Word, Transform kTransform>
-TENSORKEEP_VECTORIZED void split(const std::byte* __restrict chunk,
-                                 const std::byte* __restrict base, std::size_t count,
-                                 char* __restrict planes) {
-#ifndef __clang__
-#pragma GCC ivdep
-#endif
-  for (std::size_t i = 0; i < count; ++i) {
-    const Word word = forward<Word, kTransform>(chunk, base, i);
-    for (std::size_t plane = 0; plane < sizeof(Word); ++plane)
-      planes[plane * count + i] = static_cast<char>(word >> 8 * plane);
-  }
-}
-
-using Planes = std::array<const char*, 8>;
-
-template <class Word, Transform kTransform>
-TENSORKEEP_VECTORIZED void join(Planes planes, std::size_t count, std::byte* __restrict chunk) {
-  for (std::size_t i = 0; i < count; ++i) {
-    Word word = 0;
-    for (std::size_t plane = 0; plane < sizeof(Word); ++plane) {
-      word |= static_cast<Word>(Word{static_cast<std::uint8_t>(planes[plane][i])} << 8 * plane);
-    }
-    if constexpr (kTransform == Transform::Rotate)
-      word = static_cast<Word>(word >> 1 | word << (8 * sizeof(Word) - 1));
-    if constexpr (kTransform == Transform::Subtract)
-      word = static_cast<Word>(word_at<Word>(chunk, i) + (word >> 1 ^ -(word & 1)));
-    std::memcpy(chunk + i * sizeof word, &word, sizeof word);
-  }
-}
-
-/// Calls `use.operator()<Word, Transform>()` for the given encoding.
-template <class Use>
-void dispatch(ElementLayout layout, bool is_difference, const Use& use) {
-  const auto with_word = [&]<class Word>() {
-    if (is_difference) return use.template operator()<Word, Transform::Subtract>();
-    if (is_rotated(layout)) return use.template operator()<Word, Transform::Rotate>();
-    use.template operator()<Word, Transform::None>();
-  };
-  switch (layout.width) {
-    case 1: return with_word.template operator()<std::uint8_t>();
-    case 2: return with_word.template operator()<std::uint16_t>();
-    case 4: return with_word.template operator()<std::uint32_t>();
-    default: return with_word.template operator()<std::uint64_t>();
-  }
-}
 
 ElementLayout fitting(ElementLayout layout, std::size_t size) {
   return size % layout.width == 0 ? layout : ElementLayout{};
@@ -175,9 +104,7 @@ void encode_planes(ByteSpan chunk, ByteSpan base, ElementLayout layout, std::str
   const std::size_t count = chunk.size() / layout.width;
   char* planes = scratch<char, Planes>(chunk.size() + count);
   char* frame = planes + chunk.size();
-  dispatch(layout, !base.empty(), [&]<class Word, Transform kTransform>() {
-    split<Word, kTransform>(chunk.data(), base.data(), count, planes);
-  });
+  split(chunk, base, layout, planes);
 
   put(out, layout.width);
   put<std::uint8_t>(out, (is_rotated(layout) ? kRotated : 0) | (base.empty() ? 0 : kDifference));
@@ -218,9 +145,7 @@ void decode_planes(std::string_view record, bool is_difference, std::span<std::b
                             stored.size()) != count)
       throw_malformed_record();
   }
-  dispatch(layout, is_difference, [&]<class Word, Transform kTransform>() {
-    join<Word, kTransform>(planes, count, chunk.data());
-  });
+  join(planes, layout, is_difference, chunk);
 }
 
 }  // namespace tensorkeep::store
