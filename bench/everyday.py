@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import io
@@ -225,6 +226,7 @@ GROUPS = {
 
 def trial(action: Callable[[], object]) -> float:
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # As in a new process, no freed memory is at hand.
     return timed(action, (), GIB)
 
 

@@ -23,7 +23,7 @@ Value as_loaded(const Value& root) {
     Graph copy;
     Node& value = checked_copy(root.document->file.graph, copy);
     TorchPickle pickle = write_torch_pickle(value, without_arrays(compact(value)));
-    const SourcePtr source = storage_source(own(std::move(pickle.bytes)));
+    const SourcePtr source = storage_source(pickle.content);
     Cursor input(*source);
     const auto open = [&](const std::string& key, auto /*size*/, auto /*count*/) {
       return pickle.storages.at(std::stoull(key));

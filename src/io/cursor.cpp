@@ -1,15 +1,11 @@
 #include "io/cursor.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "io/parallel.hpp"
 
 namespace tensorkeep {
-namespace {
-
-constexpr std::uint64_t kBufferBytes = std::uint64_t{256} << 10;
-
-}  // namespace
 
 void Cursor::refill(std::size_t at_least) {
   InterruptScope::poll();
@@ -19,18 +15,27 @@ void Cursor::refill(std::size_t at_least) {
   buffer_.erase(0, used_);
   used_ = 0;
   const std::uint64_t from = buffer_start_ + buffer_.size();
-  buffer_ += source_.read_string(from, std::min(kBufferBytes, source_.size() - from));
+  const std::size_t count = std::min<std::uint64_t>(ahead_, source_.size() - from);
+  buffer_.resize(buffer_.size() + count);
+  source_.read(from, std::as_writable_bytes(std::span(buffer_)).last(count));
+  ahead_ = std::min(2 * ahead_, most_ahead_);
+}
+
+void Cursor::read(std::span<std::byte> out) {
+  require(out.size());
+  const std::size_t have = buffer_.copy(reinterpret_cast<char*>(out.data()), out.size(), used_);
+  used_ += have;
+  if (have == out.size()) return;
+  source_.read(position(), out.subspan(have));
+  skip(out.size() - have);
 }
 
 std::string Cursor::bytes(std::uint64_t count) {
-  source_.require(position(), count);
-  std::string result = buffer_.substr(used_, count);
-  used_ += result.size();
-  if (const std::size_t have = result.size(); have < count) {
-    result.resize(count);
-    source_.read(position(), std::as_writable_bytes(std::span(result)).subspan(have));
-    skip(count - have);
-  }
+  if (count <= buffer_.size() - used_)
+    return {&buffer_[std::exchange(used_, used_ + count)], count};
+  require(count);
+  std::string result(count, '\0');
+  read(std::as_writable_bytes(std::span(result)));
   return result;
 }
 
@@ -39,7 +44,10 @@ void Cursor::skip(std::uint64_t count) {
     used_ += count;
     return;
   }
-  source_.require(position(), count);
+  require(count);
+  // What follows one long string is often the head of another.
+  constexpr std::size_t kPage = 4096;
+  if (source_.access() == Access::Parallel) ahead_ = kPage;
   buffer_start_ = position() + count;
   buffer_.clear();
   used_ = 0;

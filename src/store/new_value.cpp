@@ -26,7 +26,7 @@ NewValue flatten(const Graph& graph) {
     const std::uint64_t name = names.try_emplace(bytes.get(), key + 1).first->second;
     value.push_back({{name, bytes->size(), layout}, bytes});
   }
-  const StoragePtr last = own(std::move(pickle.bytes));
+  const StoragePtr last = own(pickle.bytes());
   value.push_back({{.size = last->size()}, last});
   return value;
 }

@@ -100,8 +100,16 @@ bool is_plain_array(const Object& object, const NumpyArray& array) {
           ? !object.state
           : !object.arguments().empty() && is_numpy(object.arguments()[0]->as<Name>(), "ndarray");
   return is_base_class && object.items.empty() && object.pairs.empty() && !object.state_setter &&
-         tensor_dtype(array) && is_numpy(array.dtype->as<Object>()->callee_name(), "dtype") &&
+         array.dtype->is<Object>() && is_numpy(array.dtype->as<Object>()->callee_name(), "dtype") &&
          !dtype_field(*array.dtype, 8);
+}
+
+std::optional<DType> dtype_filling(const NumpyArray& array, std::uint64_t bytes) {
+  const std::optional<DType> dtype = dtype_of_code(numpy_code(*array.dtype));
+  if (!dtype) return std::nullopt;
+  std::uint64_t size = info(*dtype).size;
+  for (const std::int64_t extent : array.shape) size *= extent;
+  return size == bytes ? dtype : std::nullopt;
 }
 
 }  // namespace
@@ -153,11 +161,8 @@ std::uint64_t numpy_record_size(const Node& dtype) {
 }
 
 std::optional<DType> tensor_dtype(const NumpyArray& array) {
-  const std::optional<DType> dtype = dtype_of_code(numpy_code(*array.dtype));
   const std::string* bytes = bytes_of(*array.data);
-  if (!dtype || !bytes) return std::nullopt;
-  const std::uint64_t size = Tensor{.shape = array.shape}.numel() * info(*dtype).size;
-  return size == bytes->size() ? dtype : std::nullopt;
+  return bytes ? dtype_filling(array, bytes->size()) : std::nullopt;
 }
 
 Tensor view_as_tensor(const NumpyArray& array, DType dtype) {
@@ -183,23 +188,35 @@ Shape fortran_strides(const Shape& shape) {
   return {reversed.rbegin(), reversed.rend()};
 }
 
-void arrays_to_tensors(const Items& candidates, Node& root, Budget& budget) {
+void arrays_to_tensors(const Items& candidates, Node& root,
+                       const std::unordered_map<const Node*, StoragePtr>& held, Budget& budget) {
   std::vector<std::pair<Tensor*, NumpyArray>> converted;
   ScratchMap<const Node*, std::size_t> uses;
+  NodeSet is_data;
   for (Node* node : candidates) {
-    const std::optional<NumpyArray> array = numpy_array(*node);
+    std::optional<NumpyArray> array = numpy_array(*node);
     if (!array || !is_plain_array(*node->as<Object>(), *array)) continue;
+    const auto storage = held.find(array->data);
+    const std::optional<DType> dtype = storage == held.end()
+                                           ? tensor_dtype(*array)
+                                           : dtype_filling(*array, storage->second->size());
+    if (!dtype) continue;
     const bool is_old = node->as<Object>()->callee_name()->module.starts_with("numpy.core");
-    node->set(Tensor{.dtype = tensor_dtype(*array).value_or(DType::UInt8),
+    node->set(Tensor{.dtype = *dtype,
                      .array = is_old ? ArrayKind::Numpy1 : ArrayKind::Numpy2,
-                     .shape = array->shape,
-                     .strides = array->strides});
-    converted.emplace_back(node->as<Tensor>(), *array);
+                     .shape = std::move(array->shape),
+                     .strides = std::move(array->strides)});
+    if (storage != held.end()) {
+      node->as<Tensor>()->storage = in_native_order(storage->second, *array, *dtype);
+      continue;
+    }
     ++uses[array->data];
+    is_data.insert(*array->data);
+    converted.emplace_back(node->as<Tensor>(), std::move(*array));
   }
   if (converted.empty()) return;
   for (const Node* node : reachable({&root})) {
-    if (uses.contains(node)) ++uses[node];
+    if (is_data.contains(*node)) ++uses[node];
   }
   const auto bytes_in = [](Node& data) -> std::string& {
     return data.is<Bytes>() ? data.as<Bytes>()->data : data.as<Text>()->utf8;

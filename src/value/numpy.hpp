@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string_view>
+#include <unordered_map>
 
 #include "tensorkeep/value.hpp"
 #include "value/budget.hpp"
@@ -46,7 +47,9 @@ std::optional<std::string_view> code_of_dtype(DType dtype);
 Shape fortran_strides(const Shape& shape);
 
 /// Makes Tensors of those `candidates` that are plain arrays of numbers. They take over the bytes
-/// that nothing else in the graph, from `root` on, has a use for.
-void arrays_to_tensors(const Items& candidates, Node& root, Budget& budget);
+/// that nothing else in the graph, from `root` on, has a use for. `held` has the storages that
+/// stand for the content of some empty nodes, each the data of one array at most.
+void arrays_to_tensors(const Items& candidates, Node& root,
+                       const std::unordered_map<const Node*, StoragePtr>& held, Budget& budget);
 
 }  // namespace tensorkeep

@@ -1,5 +1,6 @@
 #include <random>
 
+#include "formats/pickle/latin1.hpp"
 #include "formats/pickle/literals.hpp"
 #include "formats/torch/pickle.hpp"
 #include "inspect/digest.hpp"
@@ -54,7 +55,7 @@ TEST(TorchFile, DamageIsNotCopiedUnderFreshChecksums) {
 
 TEST(Pickle, RandomDamageGivesAValueOrOneOfOurErrors) {
   const Graph state = training_state();
-  const std::string pickle = write_torch_pickle(*state.root(), storages_of(*state.root())).bytes;
+  const std::string pickle = write_torch_pickle(*state.root(), storages_of(*state.root())).bytes();
   std::mt19937 random(1);
   int parsed = 0;
   int refused = 0;

@@ -4,7 +4,7 @@
 #include "base/limits.hpp"
 #include "base/little_endian.hpp"
 #include "formats/numpy/numpy.hpp"
-#include "formats/pickle/literals.hpp"
+#include "formats/pickle/latin1.hpp"
 #include "formats/torch/files.hpp"
 #include "io/source_storage.hpp"
 #include "tensorkeep/context.hpp"

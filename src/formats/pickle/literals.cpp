@@ -128,36 +128,4 @@ std::string parse_raw_unicode(std::string_view escaped) {
   return text;
 }
 
-std::string latin1_to_utf8(std::string_view bytes) {
-  // Without a branch for each byte: NumPy arrays come through here, and their bytes are random.
-  std::string text(2 * bytes.size() + 1, '\0');
-  char* out = text.data();
-  for (const char byte : bytes) {
-    const unsigned code = static_cast<unsigned char>(byte);
-    out[0] = static_cast<char>(code < 0x80 ? code : 0xC0 | code >> 6);
-    out[1] = static_cast<char>(code & 0xBF);
-    out += 1 + (code >> 7);
-  }
-  text.resize(out - text.data());
-  return text;
-}
-
-std::optional<std::string> utf8_to_latin1(std::string_view text) {
-  std::string bytes(text.size(), '\0');
-  char* out = bytes.data();
-  unsigned lead = 0;  // The previous byte, if it began a pair.
-  bool valid = true;
-  for (const char byte : text) {
-    const unsigned code = static_cast<unsigned char>(byte);
-    const bool is_lead = (code & 0xFE) == 0xC2;
-    valid &= lead != 0 ? (code & 0xC0) == 0x80 : code < 0x80 || is_lead;
-    *out = static_cast<char>(code | (lead & 1) << 6);
-    out += is_lead ? 0 : 1;
-    lead = is_lead ? code : 0;
-  }
-  if (!valid || lead != 0) return std::nullopt;
-  bytes.resize(out - bytes.data());
-  return bytes;
-}
-
 }  // namespace tensorkeep

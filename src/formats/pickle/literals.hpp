@@ -22,8 +22,4 @@ std::string parse_string_literal(std::string_view literal);
 /// Python's raw-unicode-escape, as UTF-8.
 std::string parse_raw_unicode(std::string_view escaped);
 
-/// Before protocol 3, bytes travel as text with one code point for each.
-std::string latin1_to_utf8(std::string_view bytes);
-std::optional<std::string> utf8_to_latin1(std::string_view text);
-
 }  // namespace tensorkeep

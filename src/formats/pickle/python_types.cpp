@@ -9,7 +9,7 @@
 #include <fmt/format.h>
 
 #include "base/limits.hpp"
-#include "formats/pickle/literals.hpp"
+#include "formats/pickle/latin1.hpp"
 #include "tensorkeep/error.hpp"
 #include "value/budget.hpp"
 

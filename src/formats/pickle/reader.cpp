@@ -9,6 +9,7 @@
 #include "formats/pickle/literals.hpp"
 #include "formats/pickle/opcodes.hpp"
 #include "formats/pickle/python_types.hpp"
+#include "value/numpy.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -64,12 +65,12 @@ class PickleMachine {
       case Op::BinString: push(Text{counted<std::uint32_t>(), true}); break;
       case Op::Unicode: push(Text{parse_raw_unicode(input_.line())}); break;
       case Op::ShortBinUnicode: push(Text{counted<std::uint8_t>()}); break;
-      case Op::BinUnicode: push(Text{counted<std::uint32_t>()}); break;
-      case Op::BinUnicode8: push(Text{counted<std::uint64_t>()}); break;
+      case Op::BinUnicode: push_text(input_.number<std::uint32_t>()); break;
+      case Op::BinUnicode8: push_text(input_.number<std::uint64_t>()); break;
       case Op::ShortBinBytes: push(Bytes{counted<std::uint8_t>()}); break;
-      case Op::BinBytes: push(Bytes{counted<std::uint32_t>()}); break;
-      case Op::BinBytes8: push(Bytes{counted<std::uint64_t>()}); break;
-      case Op::ByteArray8: push(Bytes{counted<std::uint64_t>(), true}); break;
+      case Op::BinBytes: push_bytes(input_.number<std::uint32_t>(), false); break;
+      case Op::BinBytes8: push_bytes(input_.number<std::uint64_t>(), false); break;
+      case Op::ByteArray8: push_bytes(input_.number<std::uint64_t>(), true); break;
       default: return false;
     }
     return true;
@@ -163,7 +164,7 @@ class PickleMachine {
       case Op::Mark: marks_.push_back(stack_.size()); break;
       case Op::PopMark: pop_to_mark(); break;
       case Op::Pop: discard(); break;
-      case Op::Dup: stack_.push_back(&top()); break;
+      case Op::Dup: push_again(top()); break;
       case Op::Memoize: memoize(memo_.size()); break;
       case Op::BinPut: memoize(input_.number<std::uint8_t>()); break;
       case Op::LongBinPut: memoize(input_.number<std::uint32_t>()); break;
@@ -197,6 +198,28 @@ class PickleMachine {
   void push_shared(Node*& shared, T value) {
     if (!shared) shared = graph_.add(std::move(value));
     stack_.push_back(shared);
+  }
+
+  bool is_long(std::uint64_t size) const {
+    return size >= LongStrings::kShortest && hooks_.long_strings;
+  }
+
+  void push_bytes(std::uint64_t size, bool is_mutable) {
+    push(Bytes{is_long(size) ? "" : input_.bytes(size), is_mutable});
+    if (is_long(size)) hooks_.long_strings->take_bytes(top(), input_, size);
+  }
+
+  void push_text(std::uint64_t size) {
+    const Name* callee = is_long(size) && !stack_.empty() ? stack_.back()->as<Name>() : nullptr;
+    const bool spells_bytes = callee && callee->is("_codecs", "encode");
+    push(Text{spells_bytes ? "" : input_.bytes(size)});
+    if (spells_bytes) hooks_.long_strings->take_text(top(), input_, size);
+  }
+
+  // The budget for a shared string goes by its length.
+  void push_again(Node& node) {
+    if (hooks_.long_strings) hooks_.long_strings->fill(node);
+    stack_.push_back(&node);
   }
 
   void push_integer(std::string bytes) {
@@ -276,7 +299,7 @@ class PickleMachine {
   void recall(std::uint64_t index) {
     if (index >= memo_.size() || !memo_[index])
       damaged("it refers to a value that it never stored");
-    stack_.push_back(memo_[index]);
+    push_again(*memo_[index]);
   }
 
   Node* read_name() {
@@ -344,7 +367,20 @@ class PickleMachine {
     budget.spend(bytes, "the copies that its pickle makes of shared values");
   }
 
+  // No call is simplified by a string that lies further back.
+  void fill_first_arguments(const Object& call) {
+    constexpr std::size_t kFirst = 8;
+    if (is_numpy(call.callee_name(), "_frombuffer")) return;
+    for (Node* argument :
+         std::span(call.arguments()).first(std::min(kFirst, call.arguments().size())))
+      hooks_.long_strings->fill(*argument);
+  }
+
   void simplify(Node& node) {
+    if (hooks_.long_strings && !hooks_.long_strings->held().empty()) {
+      if (const std::uint64_t size = hooks_.long_strings->encode(node)) return spend_on_copy(size);
+      fill_first_arguments(*node.as<Object>());
+    }
     spend_on_copy(simplify_python_type(node, graph_));
     if (hooks_.simplify && node.is<Object>()) hooks_.simplify(node);
   }

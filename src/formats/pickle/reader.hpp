@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "formats/pickle/long_strings.hpp"
 #include "io/cursor.hpp"
 #include "tensorkeep/value.hpp"
 #include "value/budget.hpp"
@@ -17,6 +18,9 @@ struct PickleHooks {
   std::function<bool(Tensor&, const Node& state)> set_tensor_state{};
   /// Of the pickle that this one is inside. Without it, this one has a budget of its own.
   Budget* budget = nullptr;
+  /// Holds long byte strings. The caller must fill those that are left when the pickle has been
+  /// read.
+  LongStrings* long_strings = nullptr;
 };
 
 /// Parses one pickle, of protocol 0 to 5, into `graph` and returns its value. Nothing is called

@@ -6,16 +6,21 @@
 
 #include "base/depth_guard.hpp"
 #include "base/little_endian.hpp"
+#include "formats/pickle/latin1.hpp"
 #include "formats/pickle/length.hpp"
-#include "formats/pickle/literals.hpp"
 #include "formats/pickle/python_types.hpp"
+#include "io/memory.hpp"
+#include "io/source.hpp"
 #include "value/budget.hpp"
 #include "value/order.hpp"
+#include "value/views.hpp"
 
 namespace tensorkeep {
 namespace {
 
 constexpr std::size_t kBatch = 1000;  // Items on the reader's stack at a time, as in Python.
+
+constexpr std::size_t kLongBytes = 4096;  // From here on they are encoded as the file is written.
 
 bool is_ascii(std::string_view bytes) {
   return std::ranges::all_of(bytes, [](char byte) { return (byte & 0x80) == 0; });
@@ -23,13 +28,14 @@ bool is_ascii(std::string_view bytes) {
 
 }  // namespace
 
-std::string PickleWriter::dump(const Node& root) {
+StoragePtr PickleWriter::dump(const Node& root) {
   op(Op::Proto);
   put<std::uint8_t>(out_, 2);
   write(root);
   op(Op::Stop);
   check_instruction_count(instructions_);
-  return std::move(out_);
+  pieces_.push_back(own(std::move(out_)));
+  return joined(std::move(pieces_));
 }
 
 void PickleWriter::write(const Node& node) {
@@ -167,15 +173,19 @@ void PickleWriter::text(std::string_view utf8) {
   remember(slot);
 }
 
-void PickleWriter::unique_text(std::string_view utf8) {
+void PickleWriter::text_length(std::uint64_t size) {
   // Protocol 2 has no longer form, but Python reads the later one whatever the header says.
-  if (std::in_range<std::uint32_t>(utf8.size())) {
+  if (std::in_range<std::uint32_t>(size)) {
     op(Op::BinUnicode);
-    put<std::uint32_t>(out_, utf8.size());
+    put<std::uint32_t>(out_, size);
   } else {
     op(Op::BinUnicode8);
-    put<std::uint64_t>(out_, utf8.size());
+    put<std::uint64_t>(out_, size);
   }
+}
+
+void PickleWriter::unique_text(std::string_view utf8) {
+  text_length(utf8.size());
   out_ += utf8;
 }
 
@@ -190,13 +200,27 @@ void PickleWriter::python2_string(std::string_view bytes) {
 void PickleWriter::bytes(std::string_view data) {
   Slot* slot = data.size() < kShortString ? &bytes_slots_[data] : nullptr;
   if (slot && recall(*slot)) return;
-  unique_bytes(data);
+  lasting_bytes(data);
   if (slot) remember(*slot);
 }
 
-void PickleWriter::unique_bytes(std::string_view data) {
+// The length of the text depends on the values, so it is made from a copy that cannot change.
+void PickleWriter::unique_bytes(const StoragePtr& data) {
+  if (data->size() < kLongBytes) return lasting_bytes(read_verified(data));
+  const StoragePtr copy = copy_in_memory(data);
+  lasting_bytes({reinterpret_cast<const char*>(copy->data()), copy->size()}, copy);
+}
+
+void PickleWriter::lasting_bytes(std::string_view data, std::shared_ptr<const void> owner) {
   call("_codecs", "encode", [&] {
-    unique_text(latin1_to_utf8(data));
+    if (data.size() < kLongBytes) {
+      unique_text(latin1_to_utf8(data));
+    } else {
+      StoragePtr utf8 = latin1_as_utf8(borrow(std::as_bytes(std::span(data)), std::move(owner)));
+      text_length(utf8->size());
+      pieces_.push_back(own(std::exchange(out_, {})));
+      pieces_.push_back(std::move(utf8));
+    }
     text("latin1");
   });
 }

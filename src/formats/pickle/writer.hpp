@@ -22,8 +22,8 @@ class PickleWriter {
   PickleWriter& operator=(const PickleWriter&) = delete;
   virtual ~PickleWriter() = default;
 
-  /// Call it once. Throws an Error if the value is past a limit.
-  std::string dump(const Node& root);
+  /// Call it once. The result borrows from the graph. Throws an Error if the value is past a limit.
+  StoragePtr dump(const Node& root);
 
  protected:
   /// Leaves the tensor on the pickle's stack, using the members below.
@@ -43,7 +43,7 @@ class PickleWriter {
   void bytes(std::string_view data);
   /// The same for what occurs once, and need not outlive the call.
   void unique_text(std::string_view utf8);
-  void unique_bytes(std::string_view data);
+  void unique_bytes(const StoragePtr& data);
 
   /// A tuple of whatever `members` writes.
   template <class Members>
@@ -75,6 +75,9 @@ class PickleWriter {
 
   /// Whichever form of an instruction has room for `number`, and then that.
   void op_with_number(Op one_byte, Op four_bytes, std::size_t number);
+  void text_length(std::uint64_t size);
+  /// Long ones must not change for as long as the result of dump() is in use.
+  void lasting_bytes(std::string_view data, std::shared_ptr<const void> owner = nullptr);
   bool recall(Slot slot);
   void remember(Slot& slot);
   Slot& slot_of(const Node& node);
@@ -88,6 +91,8 @@ class PickleWriter {
   void append_all(const Items& items);
   void assign_all(const Pairs& pairs);
 
+  std::vector<StoragePtr>
+      pieces_;  ///< What comes before `out_`. Long bytes are pieces of their own.
   std::string out_;
   std::size_t instructions_ = 0;
   Slot slots_used_ = 0;

@@ -65,7 +65,8 @@ class Layouter {
     for (const StoragePtr& storage : std::span(value.storages).subspan(uses.size()))
       add_bytes("storage", storage);
     for (const Tensor* view : other_views_) add_values(*view);
-    add_structure(write_torch_pickle(*scratch_.add(std::move(layouts)), {}).bytes + value.bytes);
+    add_structure(write_torch_pickle(*scratch_.add(std::move(layouts)), {}).bytes() +
+                  value.bytes());
     place_entries();
   }
 

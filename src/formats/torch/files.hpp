@@ -29,7 +29,7 @@ void write_torch_zip(Node& root, const Metadata& metadata, const SinkOpener& ope
 File read_pickle_stream(const SourcePtr& source, const ReadOptions& options);
 
 /// What pickle.dump writes, with any tensors in it.
-Node* read_plain_pickle(Cursor& input, Graph& graph, Budget& budget);
+Node* read_plain_pickle(Cursor& input, Graph& graph, Budget& budget, SourcePtr file = nullptr);
 
 void write_legacy(Node& root, const Metadata& metadata, const SinkOpener& open);
 

@@ -65,7 +65,8 @@ std::pair<Node*, std::uint64_t> read_legacy(const SourcePtr& source, Graph& grap
     place->count = count;
     return storage_at(source, place);
   };
-  Node* root = read_torch_pickle(input, graph, {.open_storage = open_storage, .budget = &budget});
+  Node* root = read_torch_pickle(input, graph,
+                                 {.open_storage = open_storage, .budget = &budget, .file = source});
 
   const Items* keys = nullptr;
   try {
@@ -104,7 +105,7 @@ bool has_legacy_magic(std::string_view head) {
   return at(4, kMagic) || at(13, kMagic) || at(1, kMagicInDecimal);
 }
 
-Node* read_plain_pickle(Cursor& input, Graph& graph, Budget& budget) {
+Node* read_plain_pickle(Cursor& input, Graph& graph, Budget& budget, SourcePtr file) {
   // Pickled without torch.save, each storage is a whole legacy file inside a bytes value.
   std::unordered_map<const Node*, Node*> embedded;
   const auto open_embedded = [&](Node& node) {
@@ -121,7 +122,8 @@ Node* read_plain_pickle(Cursor& input, Graph& graph, Budget& budget) {
     if (const auto* raw = storage->as<Tensor>()) node.set(*raw);
   };
 
-  return read_torch_pickle(input, graph, {.on_object = open_embedded, .budget = &budget});
+  return read_torch_pickle(
+      input, graph, {.on_object = open_embedded, .budget = &budget, .file = std::move(file)});
 }
 
 File read_pickle_stream(const SourcePtr& source, const ReadOptions& options) {
@@ -133,7 +135,7 @@ File read_pickle_stream(const SourcePtr& source, const ReadOptions& options) {
     std::tie(root, file.size) = read_legacy(source, file.graph, budget, options.salvage);
   } else {
     Cursor input(*source);
-    root = read_plain_pickle(input, file.graph, budget);
+    root = read_plain_pickle(input, file.graph, budget, source);
     file.size = input.position();
   }
   file.graph.set_root(root);
@@ -146,7 +148,7 @@ void write_legacy(Node& root, const Metadata& metadata, const SinkOpener& open) 
       write_torch_pickle(root, without_arrays(compact(root)), {.is_legacy = true});
   Graph framing;
   const auto pickled = [&](auto content) {
-    return write_torch_pickle(*framing.add(std::move(content)), {}).bytes;
+    return write_torch_pickle(*framing.add(std::move(content)), {}).bytes();
   };
   List keys;
   for (const auto& [key, elements] : value.counts)
@@ -156,7 +158,7 @@ void write_legacy(Node& root, const Metadata& metadata, const SinkOpener& open) 
   plan.append(pickled(BigInt{std::string(kMagic)}) + pickled(kVersion));
   plan.append(pickled(Dict{{{framing.text("protocol_version"), framing.add(kVersion)},
                             {framing.text("little_endian"), framing.add(true)}}}));
-  plan.append(value.bytes);
+  plan.append_payload(value.content);
   plan.append(pickled(std::move(keys)));
   for (const auto& [key, elements] : value.counts) {
     std::string count;

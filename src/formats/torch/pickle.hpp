@@ -26,6 +26,8 @@ struct TorchPickleHooks {
   std::function<Tensor(std::int64_t)> whole_tensor{};
   /// As in PickleHooks.
   Budget* budget = nullptr;
+  /// What the cursor reads, if the data of NumPy arrays may be left there. It has no checksums.
+  SourcePtr file{};
 };
 
 /// Parses a pickle, and makes Tensors of the calls that stand for them.
@@ -35,9 +37,11 @@ Node* read_torch_pickle(Cursor& input, Graph& graph, const TorchPickleHooks& tor
 std::string storage_key(const Node& key);
 
 struct TorchPickle {
-  std::string bytes;
+  StoragePtr content;                           ///< It borrows from the graph.
   std::vector<StoragePtr> storages;             ///< The key of each is its index.
   std::map<std::size_t, std::uint64_t> counts;  ///< If it is legacy, their sizes in elements.
+
+  std::string bytes() const { return read_verified(content); }
 };
 
 struct TorchPickleStyle {

@@ -6,6 +6,7 @@
 #include "formats/torch/types.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/numpy.hpp"
+#include "value/walk.hpp"
 
 namespace tensorkeep {
 namespace {
@@ -69,6 +70,18 @@ void refuse_joblib(const Name* callee) {
                     "If you trust it, open it with joblib.load");
 }
 
+/// An array is alone in its storage, so those that share their data get copies. Nor is text data.
+void fill_shared_data(const Items& arrays, LongStrings& long_strings) {
+  if (long_strings.held().empty()) return;
+  NodeSet seen;
+  NodeSet used;
+  for (const Node* node : arrays) {
+    const std::optional<NumpyArray> array = seen.insert(*node) ? numpy_array(*node) : std::nullopt;
+    if (array && (!used.insert(*array->data) || array->data->is<Text>()))
+      long_strings.fill(*array->data);
+  }
+}
+
 }  // namespace
 
 std::string storage_key(const Node& key) {
@@ -80,7 +93,8 @@ std::string storage_key(const Node& key) {
 
 Node* read_torch_pickle(Cursor& input, Graph& graph, const TorchPickleHooks& torch_hooks) {
   StorageIds ids(graph, torch_hooks.open_storage);
-  PickleHooks hooks{.budget = torch_hooks.budget};
+  LongStrings long_strings(torch_hooks.file);
+  PickleHooks hooks{.budget = torch_hooks.budget, .long_strings = &long_strings};
   if (torch_hooks.open_storage) {
     hooks.persistent_load = [&](const Node& id) {
       const auto* number = id.as<std::int64_t>();
@@ -100,7 +114,10 @@ Node* read_torch_pickle(Cursor& input, Graph& graph, const TorchPickleHooks& tor
   hooks.set_tensor_state = set_old_parameter_state;
   Budget own_budget(input.remaining());
   Node* root = read_pickle(input, graph, hooks);
-  arrays_to_tensors(arrays, *root, torch_hooks.budget ? *torch_hooks.budget : own_budget);
+  fill_shared_data(arrays, long_strings);
+  arrays_to_tensors(arrays, *root, long_strings.held(),
+                    torch_hooks.budget ? *torch_hooks.budget : own_budget);
+  long_strings.fill_under(*root);
   return root;
 }
 

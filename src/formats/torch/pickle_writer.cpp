@@ -32,8 +32,8 @@ class TorchPickler final : public PickleWriter {
   }
 
   TorchPickle run(const Node& root) {
-    std::string bytes = dump(root);
-    return {std::move(bytes), std::move(storages_), std::move(counts_)};
+    StoragePtr content = dump(root);
+    return {std::move(content), std::move(storages_), std::move(counts_)};
   }
 
  private:
@@ -78,7 +78,7 @@ class TorchPickler final : public PickleWriter {
       integers(array.shape);
       write_array_dtype(array.dtype);
       boolean(is_fortran);
-      unique_bytes(read_verified(is_fortran ? array.storage : row_major(array)));
+      unique_bytes(is_fortran ? array.storage : row_major(array));
     });
     op(Op::Build);
   }

@@ -28,13 +28,15 @@ struct Records {
   std::function<std::optional<std::string>(const std::string& name)> read;
   /// One that should have `size` bytes, or null if it is absent.
   std::function<StoragePtr(const std::string& name, std::uint64_t size)> open;
+  /// One that is to be parsed, and so is within the limit for that. Null if it is absent.
+  std::function<StoragePtr(const std::string& name)> open_to_parse;
 };
 
 Records records_in(const ZipReader& zip, const std::string& folder, bool salvage) {
   const auto read = [&zip, folder, salvage](const std::string& name) -> std::optional<std::string> {
     const ZipReader::Record* record = zip.find(folder + name);
     if (!record) return std::nullopt;
-    if (!salvage || name.ends_with(".pkl")) return zip.read(*record);
+    if (!salvage) return zip.read(*record);
     if (record->is_cut) return std::nullopt;
     if (name == "byteorder") return record->size == std::size("big") - 1 ? "big" : "little";
     try {
@@ -50,7 +52,11 @@ Records records_in(const ZipReader& zip, const std::string& folder, bool salvage
         !record || (record->is_cut && record->size >= size + zip::kDescriptorCrcAndSize);
     return is_lost ? nullptr : zip.open(*record);
   };
-  return {read, open};
+  const auto open_to_parse = [&zip, folder](const std::string& name) {
+    const ZipReader::Record* record = zip.find(folder + name);
+    return record ? zip.open_to_parse(*record) : nullptr;
+  };
+  return {read, open, open_to_parse};
 }
 
 Records records_in(const Directory& folder) {
@@ -68,19 +74,36 @@ Records records_in(const Directory& folder) {
       return nullptr;
     }
   };
-  const auto read = [open](const std::string& name) -> std::optional<std::string> {
-    const StoragePtr content = open(name, 0);
-    if (!content) return std::nullopt;
-    check_record_size(name, content->size(), content->size());
-    return read_verified(content);
+  const auto open_to_parse = [open](const std::string& name) {
+    StoragePtr content = open(name, 0);
+    if (content) check_record_size(name, content->size(), content->size());
+    return content;
   };
-  return {read, open};
+  const auto read = [open_to_parse](const std::string& name) {
+    const StoragePtr content = open_to_parse(name);
+    return content ? std::optional(read_verified(content)) : std::nullopt;
+  };
+  return {read, open, open_to_parse};
+}
+
+/// A pickle holds NumPy's arrays whole, so it is parsed as it is read, and verified afterwards.
+Node* parse_verified(const StoragePtr& pickle, Graph& graph, const TorchPickleHooks& hooks) {
+  const SourcePtr source = storage_source(pickle);
+  Cursor input(*source, step_bytes(source->access()));
+  try {
+    Node* root = read_torch_pickle(input, graph, hooks);
+    while (input.remaining() > 0) input.skip(input.peek(1).size());
+    pickle->verify();
+    return root;
+  } catch (const Error&) {
+    pickle->verify();  // A failed checksum is the better explanation.
+    throw;
+  }
 }
 
 Node* read_pickle_record(const Records& records, const std::string& stem, bool salvage,
                          File& file) {
-  const SourcePtr pickle = storage_source(own(records.read(stem + ".pkl").value_or("")));
-  Cursor input(*pickle);
+  const StoragePtr pickle = records.open_to_parse(stem + ".pkl");
   const auto open_storage = [&](const std::string& key, std::uint64_t size, auto) {
     const std::string name = stem + "/" + key;
     const StoragePtr record = records.open(name, size);
@@ -94,7 +117,7 @@ Node* read_pickle_record(const Records& records, const std::string& stem, bool s
                               : fmt::format("record {} is missing", in_quotes(name)),
                        Remedy::Action::Salvage);
   };
-  return read_torch_pickle(input, file.graph, {.open_storage = open_storage});
+  return parse_verified(pickle ? pickle : own({}), file.graph, {.open_storage = open_storage});
 }
 
 bool is_big_endian(const Records& records, const ReadOptions& options) {
@@ -191,12 +214,13 @@ File read_unzipped(const Directory& folder, const ReadOptions& options) {
 
 void write_torch_zip(Node& root, const Metadata& metadata, const SinkOpener& open) {
   TorchPickle pickle = write_torch_pickle(root, without_arrays(compact(root)));
-  as_unsavable([&] { check_record_size(kPickleRecord, pickle.bytes.size(), pickle.bytes.size()); });
+  as_unsavable(
+      [&] { check_record_size(kPickleRecord, pickle.content->size(), pickle.content->size()); });
 
   // There is no .format_version record: it would let torch compute offsets from its own writer's
   // layout instead of reading them.
   ZipWriter zip("archive/");
-  zip.add(kPickleRecord, own(std::move(pickle.bytes)));
+  zip.add(kPickleRecord, pickle.content);
   zip.add("byteorder", own("little"));
   for (std::size_t key = 0; key < pickle.storages.size(); ++key) {
     zip.add(fmt::format("data/{}", key), std::move(pickle.storages[key]));

@@ -209,10 +209,14 @@ std::vector<const ZipReader::Record*> ZipReader::unopened() const {
   return records;
 }
 
-std::string ZipReader::read(const Record& record) const {
-  const StoragePtr content = open(record);
+StoragePtr ZipReader::open_to_parse(const Record& record) const {
+  StoragePtr content = open(record);
   check_record_size(record.name, record.size, record.stored_size);
-  return read_verified(content);
+  return content;
+}
+
+std::string ZipReader::read(const Record& record) const {
+  return read_verified(open_to_parse(record));
 }
 
 void check_record_size(std::string_view name, std::uint64_t size, std::uint64_t stored_size) {

@@ -60,7 +60,10 @@ class ZipReader : public std::enable_shared_from_this<ZipReader> {
   /// The records that have not been opened.
   std::vector<const Record*> unopened() const;
 
-  /// The record's content, verified.
+  /// open(), for a record whose content will be held in memory. It must be within the limit.
+  StoragePtr open_to_parse(const Record& record) const;
+
+  /// The same, read and verified.
   std::string read(const Record& record) const;
 
  private:
