@@ -5,8 +5,8 @@
 
 #include <fmt/format.h>
 
-#include "formats/pickle/length.hpp"
 #include "formats/pickle/literals.hpp"
+#include "formats/pickle/look_ahead.hpp"
 #include "formats/pickle/opcodes.hpp"
 #include "formats/pickle/python_types.hpp"
 #include "value/numpy.hpp"

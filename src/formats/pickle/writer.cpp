@@ -7,7 +7,7 @@
 #include "base/depth_guard.hpp"
 #include "base/little_endian.hpp"
 #include "formats/pickle/latin1.hpp"
-#include "formats/pickle/length.hpp"
+#include "formats/pickle/look_ahead.hpp"
 #include "formats/pickle/python_types.hpp"
 #include "io/memory.hpp"
 #include "io/source.hpp"

@@ -1,4 +1,4 @@
-#include "formats/pickle/length.hpp"
+#include "formats/pickle/look_ahead.hpp"
 
 #include <fmt/format.h>
 
