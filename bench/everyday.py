@@ -191,9 +191,10 @@ def file_objects(folder: Path) -> Cases:
 
 
 def diff(folder: Path) -> Cases:
-    def in_torch(first: Path, second: Path) -> object:
-        before, after = torch.load(first, mmap=True), torch.load(second, mmap=True)
-        changes = ((after[name].float() - old.float(), old) for name, old in before.items())
+    def in_torch(paths: tuple[Path, Path], mmap: bool, dtype: torch.dtype) -> object:
+        before, after = (torch.load(path, mmap=mmap) for path in paths)
+        pairs = ((old.to(dtype), after[name].to(dtype)) for name, old in before.items())
+        changes = ((new - old, old) for old, new in pairs)
         return [(d.abs().max(), d.norm() / old.norm(), d.count_nonzero()) for d, old in changes]
 
     for title, value in [
@@ -207,7 +208,8 @@ def diff(folder: Path) -> Cases:
             title,
             {
                 "tensorkeep": functools.partial(subprocess.run, command, capture_output=True),
-                "torch": functools.partial(in_torch, *paths),
+                "torch": functools.partial(in_torch, paths, False, torch.float64),
+                "torch, mapped, float32": functools.partial(in_torch, paths, True, torch.float32),
             },
         )
 

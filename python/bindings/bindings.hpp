@@ -9,6 +9,7 @@ void bind_errors();
 void bind_value(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_capture(nb::module_& module);
+void bind_fingerprints(nb::module_& module);
 void bind_loader(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_inspection(nb::module_& module);

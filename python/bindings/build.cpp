@@ -4,6 +4,7 @@
 #include "model/checkpoint.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/numpy.hpp"
+#include "value/walk.hpp"
 
 namespace tensorkeep::python {
 namespace {
@@ -11,19 +12,23 @@ namespace {
 class Builder {
  public:
   Builder(const Value& root, const std::vector<StorageUse>& uses, const nb::list& buffers,
-          nb::handle hooks)
+          const BuiltArrays& arrays, nb::handle hooks)
       : root_(root),
         hooks_(hooks),
         built_(root.document->file.graph.size()),
-        buffers_(built_.size()) {
+        buffers_(uses.empty() ? 0 : built_.size()) {
+    for (const auto& [node, array] : arrays) built_[node->id()] = array;
     for (std::size_t i = 0; i < uses.size(); ++i) {
       for (const Node* node : uses[i].tensors) buffers_[node->id()] = nb::object(buffers[i]);
       const Node& first = *uses[i].tensors.front();
-      if (is_whole_buffer(uses[i]) && is_bare(*first.as<Tensor>())) built_[first.id()] = buffers[i];
+      if (!is_whole_buffer(uses[i])) continue;
+      whole_buffers_.insert(first);
+      if (is_bare(*first.as<Tensor>())) built_[first.id()] = buffers[i];
     }
   }
 
   nb::object build(Node& node) {
+    if (const auto* number = node.as<double>()) return nb::float_(*number);
     nb::object& built = built_[node.id()];
     if (built.is_valid()) return built;
     built = scalar_to_python(node);
@@ -64,7 +69,9 @@ class Builder {
   void make(Node& node, const List& list) {
     const nb::list result;
     keep(node, result);
-    for (Node* item : list.items) nb::list(result).append(build(*item));
+    for (Node* item : list.items) {
+      if (PyList_Append(result.ptr(), build(*item).ptr()) != 0) throw nb::python_error();
+    }
   }
 
   void make(Node& node, const Tuple& tuple) {
@@ -131,14 +138,18 @@ class Builder {
   }
 
   void make(Node& node, const Tensor& tensor) {
+    if (whole_buffers_.contains(node) && tensor.is_parameter && !tensor.type &&
+        !tensor.attributes && !tensor.conjugated && !tensor.negated) {
+      if (!make_parameter_.is_valid()) make_parameter_ = hooks_.attr("parameter_maker")();
+      keep(node, make_parameter_(buffers_[node.id()], tensor.requires_grad));
+      return;
+    }
     const nb::dict parts;
     for (const auto& [name, part] : tensor.parts) parts[name.c_str()] = build(*part);
     if (is_built(node)) return;
-    const nb::object& buffer = buffers_[node.id()];
-    const nb::object result = keep(
-        node,
-        hooks_.attr("tensor")(root_.at(&node), buffer.is_valid() ? buffer : nb::none(), parts));
-    if (tensor.attributes) hooks_.attr("set_state")(node.id(), result, build(*tensor.attributes));
+    const nb::object buffer = tensor.storage ? buffers_[node.id()] : nb::none();
+    const nb::object result = keep(node, hooks_.attr("tensor")(root_.at(&node), buffer, parts));
+    if (tensor.attributes) set_state_(node.id(), result, build(*tensor.attributes));
   }
 
   // An array keeps the bytes that it is made from as its memory, so it cannot share them.
@@ -155,11 +166,10 @@ class Builder {
     const nb::object callee = object.callee_name() ? nb::none() : build(*object.callee);
     const nb::list args = build_all(object.arguments());
     const nb::object kwargs = build_optional(object.kwargs);
-    const bool state_first = nb::cast<bool>(hooks_.attr("takes_state")(node.id()));
+    const bool state_first = nb::cast<bool>(takes_state_(node.id()));
     const nb::object early_state = build_optional(state_first ? object.state : nullptr);
     if (is_built(node)) return;
-    const nb::object result =
-        keep(node, hooks_.attr("create")(node.id(), callee, args, kwargs, early_state));
+    const nb::object result = keep(node, create_(node.id(), callee, args, kwargs, early_state));
 
     if (!object.items.empty() || !object.pairs.empty()) {
       const nb::list items = build_all(object.items);
@@ -169,22 +179,28 @@ class Builder {
     }
     if (object.state && !state_first) {
       const nb::object setter = build_optional(object.state_setter);
-      hooks_.attr("set_state")(node.id(), result, build(*object.state), setter);
+      set_state_(node.id(), result, build(*object.state), setter);
     }
   }
 
   const Value& root_;
   nb::handle hooks_;
+  // Those that every module needs.
+  nb::object takes_state_ = hooks_.attr("takes_state");
+  nb::object create_ = hooks_.attr("create");
+  nb::object set_state_ = hooks_.attr("set_state");
   std::vector<nb::object> built_;    ///< By node id.
   std::vector<nb::object> buffers_;  ///< By node id: the tensor that holds the node's storage.
+  NodeSet whole_buffers_;            ///< The tensors that are just their buffer.
+  nb::object make_parameter_;
   int depth_ = 0;
 };
 
 }  // namespace
 
 nb::object build_python(const Value& root, const std::vector<StorageUse>& uses,
-                        const nb::list& buffers, nb::handle hooks) {
-  return Builder(root, uses, buffers, hooks).build(*root.node);
+                        const nb::list& buffers, const BuiltArrays& arrays, nb::handle hooks) {
+  return Builder(root, uses, buffers, arrays, hooks).build(*root.node);
 }
 
 }  // namespace tensorkeep::python

@@ -7,11 +7,15 @@
 
 namespace tensorkeep::python {
 
+/// NumPy's arrays, filled, with their nodes.
+using BuiltArrays = std::vector<std::pair<const Node*, nb::object>>;
+
 /// Makes the Python value of a graph, bottom-up. `buffers` has a filled tensor for each of `uses`.
-/// Built-in containers are made here. All else comes from `hooks`, a tensorkeep._build.Hooks, so
-/// nothing is looked up or called that the audit has not approved.
+/// Built-in containers are made here. All else comes from `hooks`, a
+/// tensorkeep._graph._build.Hooks, so nothing is looked up or called that the audit has not
+/// approved.
 nb::object build_python(const Value& root, const std::vector<StorageUse>& uses,
-                        const nb::list& buffers, nb::handle hooks);
+                        const nb::list& buffers, const BuiltArrays& arrays, nb::handle hooks);
 
 /// What a Checkpoint in a file holds, once that has been built.
 struct SavedCheckpoint {

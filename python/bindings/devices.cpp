@@ -6,10 +6,6 @@
 namespace tensorkeep::python {
 namespace {
 
-std::byte* address_in(nb::handle number) {
-  return static_cast<std::byte*>(PyLong_AsVoidPtr(number.ptr()));
-}
-
 void upload_to(const nb::list& targets, const std::vector<StoragePtr>& storages,
                const std::function<std::string(std::size_t)>& describe) {
   const nb::object uploader =

@@ -109,6 +109,10 @@ inline nb::str to_str(std::string_view utf8) {
   return nb::borrow<nb::str>(checked(text));
 }
 
+inline std::byte* address_in(nb::handle number) {
+  return static_cast<std::byte*>(PyLong_AsVoidPtr(number.ptr()));
+}
+
 inline IntTuple to_tuple(const Shape& numbers) {
   const nb::object tuple = checked(PyTuple_New(std::ssize(numbers)));
   for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i) {

@@ -4,10 +4,13 @@
 #include "bindings.hpp"
 #include "build.hpp"
 #include "devices.hpp"
+#include "io/mover.hpp"
 #include "io/posix/platform.hpp"
 #include "io/source_storage.hpp"
 #include "model/checkpoint.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/paths.hpp"
+#include "value/views.hpp"
 #include "value/walk.hpp"
 
 namespace tensorkeep::python {
@@ -19,6 +22,66 @@ struct BufferLayout {
   IntTuple shape;
   IntTuple strides;
   nb::str device;  ///< As saved.
+};
+
+/// Takes a layout, and gives a function that makes an empty tensor or array of it.
+using AllocatorFor = nb::typed<nb::callable, nb::object(BufferLayout)>;
+
+/// One Python object for each layout. Most layouts recur.
+class ByLayout {
+ public:
+  explicit ByLayout(std::function<nb::object(BufferLayout)> make) : make_(std::move(make)) {}
+
+  const nb::object& at(DType dtype, const Shape& shape, const Shape& strides,
+                       const std::string& device) {
+    const auto entry = known_.find(std::tie(dtype, shape, strides, device));
+    if (entry != known_.end()) return entry->second;
+    nb::object made =
+        make_({to_str(info(dtype).name), to_tuple(shape), to_tuple(strides), to_str(device)});
+    return known_[{dtype, shape, strides, device}] = std::move(made);
+  }
+
+ private:
+  std::function<nb::object(BufferLayout)> make_;
+  std::map<std::tuple<DType, Shape, Shape, std::string>, nb::object, std::less<>> known_;
+};
+
+std::byte* memory_of(nb::handle array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDED) != 0) throw nb::python_error();
+  auto* memory = static_cast<std::byte*>(view.buf);
+  PyBuffer_Release(&view);
+  return memory;
+}
+
+/// Reads one tensor after another, without the plan that a whole value needs.
+class TensorReader {
+ public:
+  explicit TensorReader(const AllocatorFor& allocator_for)
+      : allocators_(
+            [allocator_for](BufferLayout layout) { return allocator_for(std::move(layout)); }) {}
+
+  nb::object read(const Value& value, const nb::str& path) {
+    const auto* tensor = value.node->as<Tensor>();
+    if (!tensor || !is_plain(*tensor) || tensor->conjugated || tensor->negated ||
+        tensor->numel() == 0 || !tensor->is_dense()) {
+      return nb::none();
+    }
+    const nb::object& allocate =
+        allocators_.at(tensor->dtype, tensor->shape, tensor->strides, tensor->device);
+    if (allocate.is_none()) return nb::none();
+    nb::object result = allocate();
+    const Transfer transfer{
+        slice(tensor->storage, tensor->offset * info(tensor->dtype).size, tensor->extent()),
+        address_in(result.attr(data_ptr_)())};
+    const std::string name = to_utf8(path);
+    without_gil([&] { run_transfer(transfer, [&] { return in_quotes(name); }); });
+    return result;
+  }
+
+ private:
+  ByLayout allocators_;
+  nb::object data_ptr_ = checked(PyUnicode_InternFromString("data_ptr"));
 };
 
 /// A storage in a mapped file. Unlike Python's own mappings, it holds no descriptor.
@@ -41,32 +104,38 @@ class Loader {
                                [](const Node* node) { return node->as<Tensor>()->is_array(); })) {
         uses_.push_back(std::move(use));
       } else if (is_whole_buffer(use)) {
-        arrays_.push_back(root_.at(use.tensors.front()));
+        arrays_.emplace_back(use.tensors.front(), nb::object());
       } else {
         throw CorruptError("a NumPy array shares its bytes, or does not have all of them");
       }
     }
   }
 
-  const std::vector<Value>& arrays() const { return arrays_; }
+  bool has_arrays() const { return !arrays_.empty(); }
+
+  void read_arrays(const AllocatorFor& allocator_for) {
+    ByLayout allocators([&](BufferLayout layout) { return allocator_for(std::move(layout)); });
+    std::vector<Transfer> transfers;
+    for (auto& [node, array] : arrays_) {
+      const Tensor& saved = *node->as<Tensor>();
+      array = allocators.at(saved.dtype, saved.shape, saved.strides, saved.device)();
+      transfers.push_back({values_of(saved, saved.strides), memory_of(array)});
+    }
+    without_gil([&] {
+      run_transfers(transfers,
+                    [&](std::size_t i) { return describe_place(root_.root(), *arrays_[i].first); });
+    });
+  }
 
   nb::typed<nb::list, BufferLayout> buffers() const {
-    // Most layouts recur, and every new tuple brings the garbage collector's next pass closer.
-    std::map<std::tuple<DType, Shape, Shape, std::string>, nb::object, std::less<>> known;
-    const auto layout = [&](const DType& dtype, const Shape& shape, const Shape& strides,
-                            const std::string& device) {
-      const auto entry = known.find(std::tie(dtype, shape, strides, device));
-      if (entry != known.end()) return entry->second;
-      return known[{dtype, shape, strides, device}] = nb::cast(BufferLayout{
-                 to_str(info(dtype).name), to_tuple(shape), to_tuple(strides), to_str(device)});
-    };
+    ByLayout layouts([](BufferLayout layout) { return nb::cast(std::move(layout)); });
     nb::list result;
     for (const StorageUse& use : uses_) {
       const Tensor& tensor = *use.tensors.front()->as<Tensor>();
       const auto size = static_cast<std::int64_t>(use.storage->size());
       result.append(is_whole_buffer(use)
-                        ? layout(tensor.dtype, tensor.shape, tensor.strides, tensor.device)
-                        : layout(DType::UInt8, {size}, {1}, tensor.device));
+                        ? layouts.at(tensor.dtype, tensor.shape, tensor.strides, tensor.device)
+                        : layouts.at(DType::UInt8, {size}, {1}, tensor.device));
     }
     return result;
   }
@@ -90,6 +159,7 @@ class Loader {
   }
 
   std::vector<std::size_t> cpu_buffers() const {
+    if (uses_.empty()) return {};
     NodeSet under;
     for (const Node* node : reachable(cpu_state(root_.document->file.graph))) under.insert(*node);
     std::vector<std::size_t> indices;
@@ -113,7 +183,7 @@ class Loader {
   nb::object build(const nb::list& buffers, nb::handle hooks) const {
     if (buffers.size() != uses_.size())
       throw nb::value_error("there must be one tensor for each buffer");
-    return build_python(root_, uses_, buffers, hooks);
+    return build_python(root_, uses_, buffers, arrays_, hooks);
   }
 
  private:
@@ -128,7 +198,7 @@ class Loader {
 
   Value root_;
   std::vector<StorageUse> uses_;
-  std::vector<Value> arrays_;
+  BuiltArrays arrays_;
 };
 
 void bind_checkpoints(nb::module_& module) {
@@ -176,12 +246,17 @@ void bind_loader(nb::module_& module) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {0, nullptr}}};
   const nb::class_<MappedBytes> mapped(module, "MappedBytes", "A writable buffer, copied on write.",
                                        nb::type_slots(kSlots.data()));
+  nb::class_<TensorReader>(module, "TensorReader")
+      .def(nb::init<AllocatorFor>(), "allocator_for"_a)
+      .def("read", &TensorReader::read, "node"_a, "path"_a,
+           "None unless the tensor is plain and dense, and its layout has an allocator.");
   nb::class_<Loader>(
       module, "Loader",
       "Turns a graph into Python values: allocate `buffers()`, `fill()` them, then `build()`.")
       .def(nb::init<Value>(), "root"_a)
       .def("buffers", &Loader::buffers, "One for each storage of tensors.")
-      .def("arrays", &Loader::arrays, "NumPy's, which the hooks must have read by themselves.")
+      .def_prop_ro("has_arrays", &Loader::has_arrays)
+      .def("read_arrays", &Loader::read_arrays, "allocator_for"_a, "NumPy's, before `build()`.")
       .def("map_buffers", &Loader::map_buffers, "The bytes of each buffer that can be mapped.")
       .def("cpu_buffers", &Loader::cpu_buffers,
            "Those that torch needs on the CPU, such as a Checkpoint's random states.")

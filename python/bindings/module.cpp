@@ -11,6 +11,7 @@ NB_MODULE(_core, module) {
   bind_value(module);
   bind_files(module);
   bind_capture(module);
+  bind_fingerprints(module);
   bind_loader(module);
   bind_commands(module);
   bind_weights(module);

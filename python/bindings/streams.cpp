@@ -6,6 +6,7 @@
 
 #include "errors.hpp"
 #include "io/posix/files.hpp"
+#include "io/posix/platform.hpp"
 
 namespace tensorkeep::python {
 namespace {
@@ -95,6 +96,40 @@ class WriterSink final : public Sink {
   bool is_committed_ = false;
 };
 
+/// Fills one bytes object, on all threads, and hands that over.
+class WholeSink final : public Sink {
+ public:
+  WholeSink(nb::handle writer, Owner owner) : writer_(share(writer)), owner_(owner) {}
+
+  bool can_seek() const override { return true; }
+
+  void reserve(std::uint64_t size) override {
+    const nb::gil_scoped_acquire gil;
+    bytes_ = share(checked(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size))));
+    memory_ = std::as_writable_bytes(std::span(PyBytes_AsString(bytes_->ptr()), size));
+    platform::advise_huge_pages(memory_);
+  }
+
+  void write(std::uint64_t offset, std::span<const std::byte> bytes) override {
+    const auto place = memory_.subspan(offset, bytes.size());
+    platform::prefault(place);
+    std::ranges::copy(bytes, place.begin());
+  }
+
+  void commit() override {
+    call_python(owner_, [&] {
+      writer_->attr("write")(*std::exchange(bytes_, nullptr));
+      writer_->attr("commit")();
+    });
+  }
+
+ private:
+  Shared writer_;
+  Owner owner_;
+  Shared bytes_;
+  std::span<std::byte> memory_;
+};
+
 class DriverDirectory final : public Directory {
  public:
   explicit DriverDirectory(nb::handle driver) : driver_(share(driver)) {}
@@ -143,6 +178,12 @@ SourcePtr make_source(nb::handle reader, Owner owner) {
     return skip_bytes(open_descriptor(nb::cast<int>(descriptor), to_utf8(reader.attr("name"))),
                       nb::cast<std::uint64_t>(reader.attr("start")));
   }
+  if (const nb::object content = reader.attr("content"); !content.is_none()) {
+    const nb::bytes bytes(content);
+    const std::span memory(static_cast<const std::byte*>(bytes.data()), bytes.size());
+    return skip_bytes(storage_source(borrow(memory, share(bytes))),
+                      nb::cast<std::uint64_t>(reader.attr("start")));
+  }
   if (reader.attr("size").is_none()) {
     return without_gil([owner, stream = share(reader)] {
       return spool([&](std::span<std::byte> out) { return read_into(*stream, owner, 0, out); });
@@ -155,6 +196,7 @@ SourcePtr make_source(nb::handle reader, Owner owner) {
 }
 
 std::unique_ptr<Sink> make_sink(nb::handle writer, Owner owner) {
+  if (nb::cast<bool>(writer.attr("takes_whole"))) return std::make_unique<WholeSink>(writer, owner);
   return std::make_unique<WriterSink>(writer, owner);
 }
 

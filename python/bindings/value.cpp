@@ -3,6 +3,8 @@
 #include <optional>
 #include <vector>
 
+#include <nanobind/stl/unordered_set.h>
+
 #include "bindings.hpp"
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/text.hpp"
@@ -56,6 +58,32 @@ std::vector<std::pair<Value, Value>> pairs_of(const Value& value) {
       result.emplace_back(value.at(key), value.at(member));
   }
   return result;
+}
+
+Node* state_of(const Node& node) {
+  if (const auto* tensor = node.as<Tensor>()) return tensor->attributes;
+  return node.is<Object>() ? node.as<Object>()->state : nullptr;
+}
+
+/// Names that are looked for many times.
+struct NameSet {
+  std::unordered_set<std::string> names;
+};
+
+std::vector<std::pair<nb::str, Value>> attributes_among(const Value& value, const NameSet& wanted) {
+  std::vector<std::pair<nb::str, Value>> found;
+  const auto search = [&](const Node& state) {
+    if (!state.is<Dict>()) return;
+    for (const auto& [key, member] : state.as<Dict>()->pairs) {
+      if (key->is<Text>() && wanted.names.contains(key->as<Text>()->utf8))
+        found.emplace_back(to_str(key->as<Text>()->utf8), value.at(member));
+    }
+  };
+  if (Node* state = state_of(*value.node)) {
+    search(*state);
+    for (const Value& part : items_of(value.at(state))) search(*part.node);
+  }
+  return found;
 }
 
 const Name* name_in(const Node& node) {
@@ -112,6 +140,8 @@ void check_ordered_dict_attribute(nb::handle name) {
 
 void bind_value(nb::module_& module) {
   bind_tensor(module);
+  nb::class_<NameSet>(module, "NameSet")
+      .def(nb::init<std::unordered_set<std::string>>(), "names"_a);
   nb::class_<Value>(module, "Node",
                     "One inert value of a graph. What its kind does not have is None, or empty.")
       .def_prop_ro("id", [](const Value& value) { return value.node->id(); })
@@ -151,18 +181,14 @@ void bind_value(nb::module_& module) {
                      return optional(value, object ? object->callee : nullptr);
                    })
       .def_prop_ro("state",
-                   [](const Value& value) {
-                     if (const auto* tensor = value.node->as<Tensor>()) {
-                       return optional(value, tensor->attributes);
-                     }
-                     const auto* object = value.node->as<Object>();
-                     return optional(value, object ? object->state : nullptr);
-                   })
+                   [](const Value& value) { return optional(value, state_of(*value.node)); })
       .def_prop_ro("state_setter",
                    [](const Value& value) {
                      const auto* object = value.node->as<Object>();
                      return optional(value, object ? object->state_setter : nullptr);
                    })
+      .def("attributes_among", &attributes_among, "names"_a,
+           "Those in an object's or tensor's state, slots too, that have one of these names.")
       .def("get",
            [](const Value& value, std::string_view key) {
              const auto* dict = value.node->as<Dict>();

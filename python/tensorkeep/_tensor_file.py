@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import pathlib
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tensorkeep import _core
-from tensorkeep._errors import CorruptError, naming_file
+from tensorkeep._errors import CorruptError, Error, naming_file
 from tensorkeep._io import _files
 from tensorkeep._io._urls import StorageOptions
 from tensorkeep._loading import materialize
@@ -70,6 +71,7 @@ class TensorFile(Mapping[str, "Tensor"]):
         self._salvage = salvage
         self._name = _files.name_of(f)
         self._map_location, self._verify, self._options = map_location, verify, options
+        self._reader = _core.TensorReader(functools.partial(_allocator_for, map_location))
         way_back = _way_back_to(f)
         with _files.parsed(f, verify, options, salvage) as file:
             self._nodes: dict[str, _core.Node] | None = _core.named_tensors(file.root)
@@ -95,10 +97,15 @@ class TensorFile(Mapping[str, "Tensor"]):
 
     def __getitem__(self, path: str) -> Tensor:
         node = self._open_nodes()[path]
-        with naming_file(self._name):
-            values = _core.plain_values(node, {path: node})
-            tensor: Tensor = materialize(values, Policy(), self._map_location)[path]
-        return tensor
+        try:
+            tensor: Any = self._reader.read(node, path)
+            if tensor is None:
+                values = _core.plain_values(node, {path: node})
+                tensor = materialize(values, Policy(), self._map_location)[path]
+        except Error:
+            with naming_file(self._name):  # Entering it takes as long as reading a small tensor.
+                raise
+        return tensor  # type: ignore[no-any-return]
 
     def info(self, path: str) -> TensorInfo:
         """The shape and dtype of a tensor, for which no data is read."""
@@ -156,6 +163,12 @@ class TensorFile(Mapping[str, "Tensor"]):
         if self._nodes is None:
             raise ValueError(f"{self._name} is closed")
         return self._nodes
+
+
+def _allocator_for(map_location: MapLocation, layout: _core.BufferLayout) -> object:
+    from tensorkeep._torch._buffers import cpu_allocator
+
+    return cpu_allocator(layout, map_location)
 
 
 class _InMemory(NamedTuple):

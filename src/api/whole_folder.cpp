@@ -76,8 +76,7 @@ class FolderReader {
     }
     // As a tensor, it is not read whole, and a store keeps it once.
     constexpr std::uint64_t kLarge = std::uint64_t{256} << 10;
-    const auto bytes = std::make_shared<SourceStorage>(
-        source, [] { return std::uint64_t{0}; }, source->size(), "its data");
+    const StoragePtr bytes = range_of(source, 0, source->size());
     files_.pairs.emplace_back(graph_.text(path), source->size() < kLarge
                                                      ? graph_.add(Bytes{read_verified(bytes)})
                                                      : graph_.add(dcp::bytes_tensor(bytes)));

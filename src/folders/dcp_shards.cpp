@@ -78,8 +78,7 @@ Holder open_ours(File shard) {
 Holder open_stock(const SourcePtr& shard, const ChunkOf& wanted, bool verify) {
   const Chunk& chunk = *wanted.chunk;
   shard->require(chunk.begin, chunk.length);
-  const StoragePtr bytes = std::make_shared<SourceStorage>(
-      shard, [at = chunk.begin] { return at; }, chunk.length, "its data");
+  const StoragePtr bytes = range_of(shard, chunk.begin, chunk.length);
   // All of a one-tensor torch file but its data lies in these ends.
   constexpr std::size_t kEndBytes = 4096;
   if (wanted.item->dtype) {

@@ -103,7 +103,7 @@ ArchiveMembers list_tar(const SourcePtr& source) {
     if (kind == 'L') next.name = up_to_null(source->read_string(begin, size));
     if (kind == 'S') Overrides::refuse_sparse();
     if (kind == '0' || kind == '\0') {
-      const auto content = [=] { return range_of(source, begin, size, "its data"); };
+      const auto content = [=] { return range_of(source, begin, size); };
       members[next.name.value_or(name_in(header))] = {
           size, [=] { return storage_source(content()); }, content};
     }

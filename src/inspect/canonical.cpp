@@ -200,4 +200,9 @@ Graph canonical_form(const Node& root) {
   return graph;
 }
 
+bool has_other_spellings(Node& root) {
+  return std::ranges::any_of(reachable_but_scalars({&root}),
+                             [](const Node* node) { return node->is<Name>(); });
+}
+
 }  // namespace tensorkeep

@@ -9,4 +9,7 @@ namespace tensorkeep {
 /// numbers become tensors of the class numpy.ndarray, which are valid as long as the copy is.
 Graph canonical_form(const Node& root);
 
+/// Whether that could differ from `root`. A state dict needs no such copy.
+bool has_other_spellings(Node& root);
+
 }  // namespace tensorkeep

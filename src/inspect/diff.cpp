@@ -124,7 +124,8 @@ void measure(const std::vector<Comparison>& pairs, std::vector<Difference>& diff
   Access access = Access::Parallel;
   for (const Comparison& pair : pairs) {
     const std::uint64_t step =
-        kChunkBytes / std::max(info(pair.dtypes[0]).size, info(pair.dtypes[1]).size);
+        step_bytes(combine(pair.values[0]->access(), pair.values[1]->access())) /
+        std::max(info(pair.dtypes[0]).size, info(pair.dtypes[1]).size);
     for (std::uint64_t first = 0; first < pair.elements; first += step) {
       tasks.push_back({&pair, first, std::min(step, pair.elements - first)});
     }
@@ -184,34 +185,54 @@ Comparison comparison_of(std::size_t difference, const Tensor& a, const Tensor& 
           {before, values_of(b, strides)}};
 }
 
-/// The places that both values have and that are not tensors, to be compared by their digests.
-struct LeafPairs {
-  std::vector<std::size_t> differences;
-  Items before;
-  Items after;
+/// Places that may differ, which are measured many at a time.
+class Candidates {
+ public:
+  void add(Difference certain) { candidates_.push_back(std::move(certain)); }
+
+  void add_tensors(Difference difference, const Tensor& before, const Tensor& after) {
+    comparisons_.push_back(comparison_of(candidates_.size(), before, after));
+    add(std::move(difference));
+  }
+
+  /// These are compared by their digests.
+  void add_leaves(Difference difference, Node& before, Node& after) {
+    leaves_.push_back(candidates_.size());
+    old_leaves_.push_back(&before);
+    new_leaves_.push_back(&after);
+    add(std::move(difference));
+  }
+
+  bool is_full() const {
+    constexpr std::size_t kMostTensors = 4096;
+    return comparisons_.size() >= kMostTensors;
+  }
+
+  /// Moves those that do differ to `differences`, and starts again.
+  void settle(std::vector<Difference>& differences) {
+    std::vector<bool> is_equal(candidates_.size());
+    measure(comparisons_, candidates_);
+    for (const Comparison& pair : comparisons_) {
+      const Difference& measured = candidates_[pair.difference];
+      is_equal[pair.difference] =
+          measured.distance && measured.distance->changed == 0 && measured.before == measured.after;
+    }
+    const std::vector<std::string> before = digests_of_leaves(old_leaves_);
+    const std::vector<std::string> after = digests_of_leaves(new_leaves_);
+    for (std::size_t i = 0; i < before.size(); ++i) is_equal[leaves_[i]] = before[i] == after[i];
+    for (std::size_t i = 0; i < candidates_.size(); ++i) {
+      if (!is_equal[i]) differences.push_back(std::move(candidates_[i]));
+    }
+    *this = {};
+  }
+
+ private:
+  std::vector<Difference> candidates_;
+  std::vector<Comparison> comparisons_;
+  std::vector<std::size_t> leaves_;  ///< Among the candidates.
+  Items old_leaves_;
+  Items new_leaves_;
 };
-
-std::vector<Difference> drop_equal(std::vector<Difference> candidates,
-                                   const std::vector<Comparison>& comparisons,
-                                   const LeafPairs& leaves) {
-  std::vector<bool> is_equal(candidates.size());
-  measure(comparisons, candidates);
-  for (const Comparison& pair : comparisons) {
-    const Difference& measured = candidates[pair.difference];
-    is_equal[pair.difference] =
-        measured.distance && measured.distance->changed == 0 && measured.before == measured.after;
-  }
-  const std::vector<std::string> before = digests_of_leaves(leaves.before);
-  const std::vector<std::string> after = digests_of_leaves(leaves.after);
-  for (std::size_t i = 0; i < before.size(); ++i)
-    is_equal[leaves.differences[i]] = before[i] == after[i];
-
-  std::vector<Difference> differences;
-  for (std::size_t i = 0; i < candidates.size(); ++i) {
-    if (!is_equal[i]) differences.push_back(std::move(candidates[i]));
-  }
-  return differences;
-}
 
 std::vector<Difference> diff_canonical(Node& before, Node& after) {
   check_expansion(before);
@@ -220,15 +241,14 @@ std::vector<Difference> diff_canonical(Node& before, Node& after) {
   std::unordered_map<std::string_view, Node*> unmatched;
   for (const auto& [path, node] : new_places) unmatched[path] = node;
 
-  std::vector<Difference> candidates;
-  std::vector<Comparison> comparisons;
-  LeafPairs leaves;
+  std::vector<Difference> differences;
+  Candidates candidates;
   LeafCache old_leaves;
   LeafCache new_leaves;
   for (const auto& [path, old] : places_of(before)) {
     const auto match = unmatched.extract(path);
     if (match.empty()) {
-      candidates.push_back({Kind::Removed, path, describe_for_diff(*old), ""});
+      candidates.add({Kind::Removed, path, describe_for_diff(*old), ""});
       continue;
     }
     Node& now = *match.mapped();
@@ -237,19 +257,17 @@ std::vector<Difference> diff_canonical(Node& before, Node& after) {
     const Tensor* b = now.as<Tensor>();
     if (a && b && a->shape != b->shape) {
       difference.kind = Kind::Reshaped;
+      candidates.add(std::move(difference));
     } else if (a && b && can_compare(*a, *b)) {
-      comparisons.push_back(comparison_of(candidates.size(), *a, *b));
+      candidates.add_tensors(std::move(difference), *a, *b);
     } else if (old_leaves.is_leaf(*old) && new_leaves.is_leaf(now)) {
-      leaves.differences.push_back(candidates.size());
-      leaves.before.push_back(old);
-      leaves.after.push_back(&now);
-    } else if (difference.before == difference.after) {
-      continue;
+      candidates.add_leaves(std::move(difference), *old, now);
+    } else if (difference.before != difference.after) {
+      candidates.add(std::move(difference));
     }
-    candidates.push_back(std::move(difference));
+    if (candidates.is_full()) candidates.settle(differences);
   }
-
-  std::vector<Difference> differences = drop_equal(std::move(candidates), comparisons, leaves);
+  candidates.settle(differences);
   for (const auto& [path, node] : new_places) {
     if (unmatched.contains(path))
       differences.push_back({Kind::Added, path, "", describe_for_diff(*node)});
@@ -265,7 +283,11 @@ std::string_view name_of(Kind kind) {
 }
 
 std::vector<Difference> diff(Node& before, Node& after) {
-  return diff_canonical(*canonical_form(before).root(), *canonical_form(after).root());
+  std::array<Graph, 2> copies;
+  const auto canonical = [](Node& root, Graph& copy) -> Node& {
+    return has_other_spellings(root) ? *(copy = canonical_form(root)).root() : root;
+  };
+  return diff_canonical(canonical(before, copies[0]), canonical(after, copies[1]));
 }
 
 }  // namespace tensorkeep

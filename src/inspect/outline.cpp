@@ -1,6 +1,8 @@
 #include "inspect/outline.hpp"
 
 #include <algorithm>
+#include <optional>
+#include <span>
 #include <unordered_map>
 
 #include "base/depth_guard.hpp"
@@ -48,41 +50,67 @@ bool is_number(const Place& place) {
   return !place.label.empty() && place.label.find_first_not_of("0123456789") == std::string::npos;
 }
 
-// Turns the places "a.x" and "a.y" into a group "a" that holds "x" and "y".
-void group_by_dots(std::vector<Place>& places, std::size_t depth = 0) {
-  constexpr std::size_t kDeepest = 32;
-  std::vector<Place> grouped;
-  std::unordered_map<std::string, std::size_t> groups;
-  for (Place& place : places) {
-    const std::size_t dot = place.label.find('.');
-    if (dot == std::string::npos || depth >= kDeepest) {
-      grouped.push_back(std::move(place));
-      continue;
-    }
-    const auto [entry, is_new] = groups.try_emplace(place.label.substr(0, dot), grouped.size());
-    if (is_new) grouped.push_back({.label = entry->first});
-    Place& group = grouped[entry->second];
-    place.label.erase(0, dot + 1);
-    group.has_tensors |= place.has_tensors;
-    group.bytes += place.bytes;
-    group.unused_bytes += place.unused_bytes;
-    group.children.push_back(std::move(place));
+using Places = std::span<Place*>;
+
+std::vector<Place> group_by_dots(Places places, std::size_t depth);
+
+Place group_of(std::string label, Places members, std::size_t depth) {
+  Place group{.label = std::move(label)};
+  for (Place* member : members) {
+    member->label.erase(0, group.label.size() + 1);
+    group.has_tensors |= member->has_tensors;
+    group.bytes += member->bytes;
+    group.unused_bytes += member->unused_bytes;
   }
-  for (const auto& [label, index] : groups) {
-    Place& group = grouped[index];
-    group_by_dots(group.children, depth + 1);
-    if (group.children.size() > 1 || is_number(group)) continue;
-    Place only = std::move(group.children.front());
-    only.label = label + "." + only.label;
-    group = std::move(only);
+  group.children = group_by_dots(members, depth + 1);
+  if (group.children.size() > 1 || is_number(group)) return group;
+  Place only = std::move(group.children.front());
+  only.label = group.label + "." + only.label;
+  return only;
+}
+
+// Turns the places "a.x" and "a.y" into a group "a" that holds "x" and "y", and moves from them.
+std::vector<Place> group_by_dots(Places places, std::size_t depth) {
+  constexpr std::size_t kDeepest = 32;
+  const auto prefix_of = [&](const Place* place) -> std::optional<std::string_view> {
+    const std::size_t dot = place->label.find('.');
+    if (dot == std::string::npos || depth >= kDeepest) return std::nullopt;
+    return std::string_view(place->label).substr(0, dot);
+  };
+  // Each group's members come together, in the order of its first. Addresses give that order.
+  std::ranges::stable_sort(places, {}, prefix_of);
+  std::vector<Places> runs;
+  for (std::size_t i = 0; i < places.size(); i += runs.back().size()) {
+    const std::optional<std::string_view> prefix = prefix_of(places[i]);
+    std::size_t end = i + 1;
+    while (prefix && end < places.size() && prefix_of(places[end]) == prefix) ++end;
+    runs.push_back(places.subspan(i, end - i));
+  }
+  std::ranges::sort(runs, {}, [](Places run) { return run.front(); });
+
+  std::vector<Place> grouped;
+  grouped.reserve(runs.size());
+  bool has_groups = false;
+  for (const Places run : runs) {
+    const std::optional<std::string_view> prefix = prefix_of(run.front());
+    has_groups |= prefix.has_value();
+    grouped.push_back(prefix ? group_of(std::string(*prefix), run, depth)
+                             : std::move(*run.front()));
   }
   // safetensors sorts its keys as text, which puts layer 10 before layer 2.
-  if (!groups.empty() && std::ranges::all_of(grouped, is_number)) {
-    std::ranges::stable_sort(grouped, {}, [](const Place& place) {
-      return std::pair(place.label.size(), std::string_view(place.label));
-    });
-  }
-  places = std::move(grouped);
+  const auto as_number = [](const Place& place) {
+    return std::pair(place.label.size(), std::string_view(place.label));
+  };
+  if (has_groups && std::ranges::all_of(grouped, is_number) &&
+      !std::ranges::is_sorted(grouped, {}, as_number))
+    std::ranges::stable_sort(grouped, {}, as_number);
+  return grouped;
+}
+
+void group_by_dots(std::vector<Place>& places) {
+  std::vector<Place*> addresses;
+  for (Place& place : places) addresses.push_back(&place);
+  places = group_by_dots(addresses, 0);
 }
 
 bool is_detail(const Place& place, Role role, bool is_in_module) {
@@ -103,6 +131,7 @@ class Outliner {
 
   Outline run() {
     for (const StorageUse& use : storages_of(root_)) divide(use);
+    find_shared();
     visit(root_, outline_.root, "");
     return std::move(outline_);
   }
@@ -113,6 +142,19 @@ class Outliner {
     std::uint64_t unused = 0;
   };
 
+  // A module's children are two edges away from it, so the whole of a shared table counts.
+  void find_shared() {
+    NodeSet seen;
+    seen.insert(root_);
+    Items met_again;
+    for (Node* node : reachable_but_scalars({&root_})) {
+      for_each_edge(*node, [&](Node* child) {
+        if (!is_scalar(*child) && !seen.insert(*child)) met_again.push_back(child);
+      });
+    }
+    for (const Node* node : reachable_but_scalars(met_again)) shared_.insert(*node);
+  }
+
   void divide(const StorageUse& use) {
     std::uint64_t left = viewed_bytes(use);
     outline_.tensor_bytes += left;
@@ -122,6 +164,7 @@ class Outliner {
       const Tensor& tensor = *node->as<Tensor>();
       if (&tensor != &first && is_same_view(tensor, first)) {
         ties_[&tensor] = &first;
+        shared_.insert(*use.tensors.front());
         continue;
       }
       const std::uint64_t taken = std::min({left, tensor.nbytes(), tensor.extent()});
@@ -146,9 +189,11 @@ class Outliner {
       const void* identity = tie != ties_.end()  ? tie->second
                              : node.is<Tensor>() ? node.as<Tensor>()
                                                  : static_cast<const void*>(&node);
-      const auto [entry, is_new] =
-          first_paths_.try_emplace(identity, path.empty() ? "the top" : in_quotes(path));
-      if (!is_new) place.same_as = entry->second;
+      if (tie != ties_.end() || shared_.contains(node)) {
+        const auto [entry, is_new] =
+            first_paths_.try_emplace(identity, path.empty() ? "the top" : in_quotes(path));
+        if (!is_new) place.same_as = entry->second;
+      }
       if (!expanded_.insert(node)) return;
       counted_.insert(node);
       add_children(node, place, path);
@@ -158,7 +203,9 @@ class Outliner {
 
   void add_children(Node& node, Place& place, const std::string& path) {
     const bool is_module = module_attributes(node) != nullptr;
-    for (Child& child : children_of(node)) {
+    std::vector<Child> children = children_of(node);
+    place.children.reserve(children.size());
+    for (Child& child : children) {
       const std::string child_path = join_path(path, child.label);
       budget_.spend_on_path(child_path);
       Place& inner = place.children.emplace_back(Place{.label = std::move(child.label)});
@@ -168,6 +215,7 @@ class Outliner {
       place.bytes += inner.bytes;
       place.unused_bytes += inner.unused_bytes;
     }
+    std::vector<Child>().swap(children);
     if (node.is<Dict>()) group_by_dots(place.children);
   }
 
@@ -198,6 +246,7 @@ class Outliner {
   std::unordered_map<const Tensor*, Bytes> shares_;
   std::unordered_map<const Tensor*, const Tensor*> ties_;
   std::unordered_map<const void*, std::string> first_paths_;
+  NodeSet shared_;  ///< Those that may have several places.
   NodeSet expanded_;
   NodeSet counted_;
   LeafCache leaves_;

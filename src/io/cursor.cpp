@@ -39,11 +39,7 @@ std::string Cursor::bytes(std::uint64_t count) {
   return result;
 }
 
-void Cursor::skip(std::uint64_t count) {
-  if (count <= buffer_.size() - used_) {
-    used_ += count;
-    return;
-  }
+void Cursor::skip_past_buffer(std::uint64_t count) {
   require(count);
   // What follows one long string is often the head of another.
   constexpr std::size_t kPage = 4096;

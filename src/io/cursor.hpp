@@ -16,6 +16,7 @@ class Cursor {
   explicit Cursor(const Source& source, std::size_t most_ahead = std::size_t{256} << 10)
       : source_(source), most_ahead_(most_ahead), ahead_(most_ahead) {}
 
+  Access access() const { return source_.access(); }
   std::uint64_t position() const { return buffer_start_ + used_; }
 
   std::uint64_t remaining() const { return source_.size() - position(); }
@@ -37,12 +38,16 @@ class Cursor {
 
   void read(std::span<std::byte> out);
   std::string bytes(std::uint64_t count);
-  void skip(std::uint64_t count);
+  void skip(std::uint64_t count) {
+    if (count > buffer_.size() - used_) return skip_past_buffer(count);
+    used_ += count;
+  }
 
   /// The bytes up to the next newline, which is skipped.
   std::string line();
 
  private:
+  void skip_past_buffer(std::uint64_t count);
   void refill(std::size_t at_least);
 
   const Source& source_;

@@ -113,7 +113,7 @@ SourcePtr inflate(StoragePtr deflated, std::uint64_t size) {
 }
 
 SourcePtr gunzip(const SourcePtr& gzipped) {
-  const StoragePtr bytes = range_of(gzipped, 0, gzipped->size(), "its data");
+  const StoragePtr bytes = range_of(gzipped, 0, gzipped->size());
   Inflater inflater(*bytes, kGzip);
   return spool([&](std::span<std::byte> out) {
     std::size_t count = inflater.next_some(out);
@@ -123,7 +123,7 @@ SourcePtr gunzip(const SourcePtr& gzipped) {
 }
 
 std::string gunzip_head(const SourcePtr& gzipped, std::size_t count) {
-  const StoragePtr bytes = range_of(gzipped, 0, gzipped->size(), "its data");
+  const StoragePtr bytes = range_of(gzipped, 0, gzipped->size());
   std::string head(count, '\0');
   try {
     head.resize(Inflater(*bytes, kGzip).next_some(std::as_writable_bytes(std::span(head))));

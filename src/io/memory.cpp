@@ -11,8 +11,7 @@ NewMemory::NewMemory(std::size_t size) : memory_(new std::byte[size]), size_(siz
 
 StoragePtr copy_in_memory(const StoragePtr& storage) {
   const NewMemory memory(storage->size());
-  const Transfer transfer{storage, memory.bytes().data()};
-  run_transfers({&transfer, 1}, [](std::size_t) { return "its data"; });
+  run_transfer({storage, memory.bytes().data()}, [] { return "its data"; });
   return memory.first(storage->size());
 }
 

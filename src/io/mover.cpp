@@ -62,9 +62,13 @@ void move_chunk(const Transfer& transfer, std::uint64_t offset, std::size_t size
   if (transfer.consumer) transfer.consumer(offset, {bytes, size});
 }
 
+/// Null unless it had better be read together with its neighbours.
 const SourceStorage* in_source(const Transfer& transfer) {
   const auto* storage = dynamic_cast<const SourceStorage*>(transfer.from.get());
-  return storage && storage->size() > 0 ? storage : nullptr;
+  // From the page cache, a second copy of this much costs more than a call.
+  constexpr std::uint64_t kWorthARead = std::uint64_t{16} << 10;
+  if (!storage || storage->size() == 0) return nullptr;
+  return storage->size() < kWorthARead || storage->access() != Access::Parallel ? storage : nullptr;
 }
 
 /// Moves the first transfer and the neighbours that follow it in its source, with one read.
@@ -133,6 +137,16 @@ void run_transfers(std::span<const Transfer> transfers,
   for (std::size_t i = 0; i < transfers.size(); ++i) {
     with_context([&] { return describe(i); }, [&] { transfers[i].from->verify(); });
   }
+}
+
+void run_transfer(const Transfer& transfer, const std::function<std::string()>& describe) {
+  if (transfer.from->size() > kSmallBytes)
+    return run_transfers({&transfer, 1}, [&](std::size_t) { return describe(); });
+  with_context(describe, [&] {
+    Buffer buffer;
+    move_chunk(transfer, 0, transfer.from->size(), buffer);
+    transfer.from->verify();
+  });
 }
 
 std::vector<std::string> try_transfers(std::span<const Transfer> transfers) {

@@ -25,7 +25,10 @@ struct Transfer {
 void run_transfers(std::span<const Transfer> transfers,
                    const std::function<std::string(std::size_t)>& describe);
 
-/// The same, for a caller that verifies the storages itself.
+/// The same for one, which costs next to nothing more than the read if it is small.
+void run_transfer(const Transfer& transfer, const std::function<std::string()>& describe);
+
+/// run_transfers(), for a caller that verifies the storages itself.
 void move_unverified(std::span<const Transfer> transfers,
                      const std::function<std::string(std::size_t)>& describe);
 

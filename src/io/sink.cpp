@@ -29,8 +29,7 @@ std::unique_ptr<Sink> memory_sink(std::string& bytes) {
 
 void copy(const SourcePtr& source, Sink& sink) {
   FilePlan plan;
-  plan.append_payload(
-      std::make_shared<SourceStorage>(source, [] { return 0; }, source->size(), "its data"));
+  plan.append_payload(range_of(source, 0, source->size()));
   plan.write(sink);
   sink.commit();
 }

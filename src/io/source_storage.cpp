@@ -11,7 +11,7 @@
 namespace tensorkeep {
 
 SourceStorage::SourceStorage(SourcePtr source, Locator locate, std::uint64_t size,
-                             std::string label, const std::optional<Checksums>& checksums)
+                             const std::optional<Checksums>& checksums, Label label)
     : source_(std::move(source)),
       locate_(std::move(locate)),
       size_(size),
@@ -74,7 +74,7 @@ void SourceStorage::verify_block(Block& block, std::uint64_t begin, std::uint64_
   }
   if (block.has_failed) {
     throw CorruptError(fmt::format("{} is damaged: its bytes {} to {} fail their checksum",
-                                   printable(label_), begin, end),
+                                   printable(label_()), begin, end),
                        Remedy::Action::SkipChecksums);
   }
   block = {.expected = block.expected, .has_passed = true};
@@ -93,9 +93,8 @@ std::uint32_t SourceStorage::extend_crc(std::uint32_t crc, std::uint64_t begin,
   return crc;
 }
 
-StoragePtr range_of(SourcePtr source, std::uint64_t offset, std::uint64_t size, std::string label) {
-  return std::make_shared<SourceStorage>(
-      std::move(source), [offset] { return offset; }, size, std::move(label));
+StoragePtr range_of(SourcePtr source, std::uint64_t offset, std::uint64_t size) {
+  return std::make_shared<SourceStorage>(std::move(source), [offset] { return offset; }, size);
 }
 
 }  // namespace tensorkeep

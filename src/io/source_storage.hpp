@@ -18,9 +18,14 @@ class SourceStorage final : public Storage {
   /// offset is needed. It may be called from several threads.
   using Locator = std::function<std::uint64_t()>;
 
-  /// `label` names the range in errors. Without checksums, verify() does nothing.
-  SourceStorage(SourcePtr source, Locator locate, std::uint64_t size, std::string label,
-                const std::optional<Checksums>& checksums = std::nullopt);
+  /// Names the range if it fails a checksum.
+  using Label = std::function<std::string()>;
+
+  /// Without checksums, verify() does nothing.
+  SourceStorage(
+      SourcePtr source, Locator locate, std::uint64_t size,
+      const std::optional<Checksums>& checksums = std::nullopt,
+      Label label = [] { return "its data"; });
 
   std::uint64_t size() const override { return size_; }
   Access access() const override { return source_->access(); }
@@ -53,13 +58,13 @@ class SourceStorage final : public Storage {
   SourcePtr source_;
   Locator locate_;
   std::uint64_t size_;
-  std::string label_;
+  Label label_;
   std::uint64_t block_size_ = 0;
   mutable std::mutex mutex_;
   mutable std::vector<Block> blocks_;
 };
 
 /// A range of a source that has no checksums. Reading past the source's end throws CorruptError.
-StoragePtr range_of(SourcePtr source, std::uint64_t offset, std::uint64_t size, std::string label);
+StoragePtr range_of(SourcePtr source, std::uint64_t offset, std::uint64_t size);
 
 }  // namespace tensorkeep

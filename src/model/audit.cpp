@@ -15,14 +15,15 @@ class Auditor {
     for (Node& node : graph.nodes()) {
       if (node.is<Object>()) roots.push_back(&node);
     }
-    check_build_cost(roots);
+    const Items reached = reachable_but_scalars(roots);
+    check_build_cost(roots, reached);
     note_reference(*graph.root());
-    for (Node* node : reachable(roots)) {
+    for (Node* node : reached) {
       note_edges(*node);
       note_keys(*node);
       note_data(*node);
     }
-    for (Node* node : reachable(data_)) {
+    for (Node* node : reachable_but_scalars(data_)) {
       if (node->is<Object>() || node->is<Name>() || node->is<Tensor>())
         result_.used_as_data.push_back(node);
     }
@@ -69,7 +70,7 @@ class Auditor {
   }
 
   void note_key(Node& key) {
-    if (key.is<Text>()) return;
+    if (is_scalar(key)) return;
     for (Items pending{&key}; !pending.empty();) {
       Node* node = pending.back();
       pending.pop_back();
@@ -95,7 +96,7 @@ Audit audit(Graph& graph) { return Auditor().run(graph); }
 
 std::vector<std::string> names_under(Node& root) {
   std::set<std::string> names;
-  for (const Node* node : reachable({&root})) {
+  for (const Node* node : reachable_but_scalars({&root})) {
     if (const auto* name = node->as<Name>()) names.insert(name->dotted());
   }
   return {names.begin(), names.end()};

@@ -99,6 +99,7 @@ class BuildCost {
   // Python hashes a tuple anew each time that it meets it.
   void charge_key(Node& key) {
     constexpr std::uint64_t kHashCost = 4;
+    if (is_scalar(key)) return budget_.spend(kHashCost + long_length(key), "hashing its keys");
     pending_keys_.assign({&key});
     for (std::size_t visited = 0; !pending_keys_.empty(); ++visited) {
       if (visited + pending_keys_.size() > limits::kKeyNodes) {
@@ -191,9 +192,9 @@ class BuildCost {
 
 }  // namespace
 
-void check_build_cost(const Items& roots) {
+void check_build_cost(const Items& roots, const Items& reached) {
   BuildCost cost(roots);
-  for (Node* node : reachable(roots)) cost.charge(*node);
+  for (Node* node : reached) cost.charge(*node);
 }
 
 }  // namespace tensorkeep

@@ -77,7 +77,7 @@ void compact_views(const Items& nodes) {
 /// one.
 std::unordered_set<const Storage*> flat_buffers(Node& root) {
   std::unordered_set<const Storage*> buffers;
-  for (const Node* node : reachable({&root})) {
+  for (const Node* node : reachable_but_scalars({&root})) {
     const auto* object = node->as<Object>();
     const Dict* state = object && object->state ? object->state->as<Dict>() : nullptr;
     const Node* weights = state ? state->find("_flat_weights") : nullptr;
@@ -111,8 +111,8 @@ bool is_bare(const Tensor& tensor) {
 std::vector<StorageUse> storages_of(Node& root) {
   std::vector<StorageUse> uses;
   ScratchMap<const Storage*, std::size_t> index;
-  const Items nodes = reachable({&root});
-  index.reserve(nodes.size() / 2);
+  const Items nodes = reachable_but_scalars({&root});
+  index.reserve(nodes.size());
   for (Node* node : nodes) {
     const auto* tensor = node->as<Tensor>();
     if (!tensor || !tensor->storage) continue;

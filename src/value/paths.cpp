@@ -17,11 +17,6 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kModuleTables{"_parameters", "_buffers", "_modules"};
 
-bool is_scalar(const Node& node) {
-  return node.is<Text>() || node.is<std::int64_t>() || node.is<None>() || node.is<bool>() ||
-         node.is<double>() || node.is<Bytes>();
-}
-
 std::string scalar_label(const Node& key) {
   return key.visit(Overloaded{
       [](const Text& text) { return text.utf8; },
@@ -40,6 +35,7 @@ void add_items(const Items& items, Role role, std::vector<Child>& children) {
 }
 
 void add_pairs(const Pairs& pairs, Role role, std::vector<Child>& children) {
+  if (children.empty()) children.reserve(pairs.size());
   for (std::size_t i = 0; i < pairs.size(); ++i) {
     const auto [key, value] = pairs[i];
     if (is_scalar(*key)) {
@@ -80,6 +76,15 @@ const Dict* as_module_attributes(const Node* node) {
     return table && table->is<Dict>();
   };
   return dict && std::ranges::all_of(kModuleTables, has_table) ? dict : nullptr;
+}
+
+/// Sorting hashes takes far less memory than a table.
+bool may_have_equal_paths(const std::vector<NamedNode>& places) {
+  std::vector<std::size_t> hashes;
+  hashes.reserve(places.size());
+  for (const NamedNode& place : places) hashes.push_back(std::hash<std::string>()(place.path));
+  std::ranges::sort(hashes);
+  return std::ranges::adjacent_find(hashes) != hashes.end();
 }
 
 class TensorLister {
@@ -213,6 +218,7 @@ std::string join_path(std::string_view parent, std::string_view label) {
 }
 
 void make_paths_unique(std::vector<NamedNode>& places) {
+  if (!may_have_equal_paths(places)) return;
   ScratchMap<std::string, int> taken;
   taken.reserve(places.size());
   for (NamedNode& entry : places) {

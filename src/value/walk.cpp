@@ -5,7 +5,10 @@
 
 namespace tensorkeep {
 
-Items reachable(const Items& roots) {
+namespace {
+
+template <class IsWanted>
+Items reachable_if(const Items& roots, const IsWanted& is_wanted) {
   Items found;
   NodeSet seen;
   Items pending(roots.rbegin(), roots.rend());
@@ -15,10 +18,22 @@ Items reachable(const Items& roots) {
     if (!seen.insert(*node)) continue;
     found.push_back(node);
     const auto siblings = std::ssize(pending);
-    for_each_edge(*node, [&](Node* child) { pending.push_back(child); });
+    for_each_edge(*node, [&](Node* child) {
+      if (is_wanted(*child)) pending.push_back(child);
+    });
     std::reverse(pending.begin() + siblings, pending.end());
   }
   return found;
+}
+
+}  // namespace
+
+Items reachable(const Items& roots) {
+  return reachable_if(roots, [](const Node&) { return true; });
+}
+
+Items reachable_but_scalars(const Items& roots) {
+  return reachable_if(roots, [](const Node& node) { return !is_scalar(node); });
 }
 
 Node& checked_copy(const Graph& graph, Graph& target) {

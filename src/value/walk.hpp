@@ -47,6 +47,12 @@ void for_each_edge(Node& node, const Visit& visit) {
   }
 }
 
+/// Whether it is None, a number that fits a word, text or bytes.
+inline bool is_scalar(const Node& node) {
+  return node.is<Text>() || node.is<std::int64_t>() || node.is<None>() || node.is<bool>() ||
+         node.is<double>() || node.is<Bytes>();
+}
+
 /// A set of the nodes of one graph.
 class NodeSet {
  public:
@@ -67,6 +73,9 @@ class NodeSet {
 
 /// Each node that `roots` reach, once, in the order in which a pickle would first mention it.
 Items reachable(const Items& roots);
+
+/// The same without the scalars below the roots, of which a value may have millions.
+Items reachable_but_scalars(const Items& roots);
 
 /// Copies a caller's value into `target`. Throws if it has no root, or a tensor outside its
 /// storage.

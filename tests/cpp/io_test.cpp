@@ -55,7 +55,7 @@ TEST(Checksum, MatchesTheStandardAndJoins) {
 TEST(SourceStorage, VerifiesWhatReadsLeftOut) {
   const auto storage_of = [](const std::string& bytes) {
     const Checksums checksums{4, {crc32("abcd"), crc32("efgh")}};
-    return SourceStorage(storage_source(own(bytes)), [] { return 0; }, 8, "data", checksums);
+    return SourceStorage(storage_source(own(bytes)), [] { return 0; }, 8, checksums);
   };
   std::array<std::byte, 2> out{};
   const SourceStorage damaged = storage_of("abcdefgX");

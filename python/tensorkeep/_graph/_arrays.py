@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,28 +24,11 @@ def describe_array(array: np.ndarray[Any, Any]) -> _core.ArrayForm | None:
     return _core.ArrayForm(dense.data, name, _IS_NUMPY_2)
 
 
-def read_arrays(nodes: list[_core.Node]) -> dict[int, np.ndarray[Any, Any]]:
-    """By node id."""
-    arrays, reads = {}, []
-    for node in nodes:
-        info = node.tensor
-        assert info is not None
-        shape, strides = info.shape, info.strides
-        arrays[node.id] = array = _empty(shape, strides, info.dtype)
-        reads.append(_core.DenseRead(node, strides, array.__array_interface__["data"][0]))
-    _core.read_into(reads)
-    return arrays
-
-
-def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> np.ndarray[Any, Any]:
+def allocator_for(layout: _core.BufferLayout) -> Callable[[], np.ndarray[Any, Any]]:
     """The core has checked that the strides are dense."""
-    if (order := _outermost_first(strides)) is None:
-        return np.empty(shape, dtype)
-    return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
-
-
-@functools.lru_cache
-def _outermost_first(strides: tuple[int, ...]) -> list[int] | None:
-    """None if that is the order which the axes have."""
-    axes = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
-    return None if axes == sorted(axes) else axes
+    shape, dtype = layout.shape, np.dtype(layout.dtype)
+    outermost_first = sorted(range(len(shape)), key=layout.strides.__getitem__, reverse=True)
+    if outermost_first == sorted(outermost_first):
+        return functools.partial(np.empty, shape, dtype)
+    stored_shape, axes = [shape[axis] for axis in outermost_first], np.argsort(outermost_first)
+    return lambda: np.empty(stored_shape, dtype).transpose(axes)

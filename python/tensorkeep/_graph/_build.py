@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -37,10 +38,10 @@ def build(
         raise ModuleNotFoundError("the file holds tensors, so install torch", name="torch")
     hooks = Hooks(root, policy, map_location, make_checkpoint)
     buffers = load_buffers(loader, map_location, mmap, verify) if has_torch else []
-    if arrays := loader.arrays():
-        from tensorkeep._graph._arrays import read_arrays
+    if loader.has_arrays:
+        from tensorkeep._graph._arrays import allocator_for
 
-        hooks.arrays = read_arrays(arrays)
+        loader.read_arrays(allocator_for)
     return loader.build(buffers, hooks)
 
 
@@ -54,7 +55,6 @@ class Hooks:
         map_location: MapLocation,
         make_checkpoint: MakeCheckpoint,
     ) -> None:
-        self.arrays: dict[int, Any] = {}  # By node id.
         self._make_checkpoint = make_checkpoint
         self._references, self._recipes = policy.audit(root)
         self._policy = policy
@@ -83,9 +83,13 @@ class Hooks:
             raise TypeError("it has no state, but the file gives it some")
         set_state(instance, state, *([] if setter is None else [setter]))
 
+    def parameter_maker(self) -> Callable[[Tensor, bool], object]:
+        """What `nn.Parameter(data, requires_grad)` comes to for an ordinary tensor."""
+        import torch
+
+        return functools.partial(torch.Tensor._make_subclass, torch.nn.Parameter)
+
     def tensor(self, node: _core.Node, buffer: Tensor | None, parts: dict[str, Any]) -> object:
-        if node.id in self.arrays:
-            return self.arrays[node.id]
         from tensorkeep._torch._tensors import make_tensor
 
         info, recipe = node.tensor, self._recipes.get(node.id)

@@ -7,7 +7,7 @@ import datetime
 import sys
 from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from tensorkeep import _core
 from tensorkeep._errors import UnsavableError
@@ -48,35 +48,13 @@ def capture(
     return _core.capture(value, hooks)
 
 
-class TorchSupport(NamedTuple):
-    """What the core needs to describe ordinary tensors by itself."""
-
-    tensor: type[Any]
-    parameter: type[Any]
-    strided: object
-    describe_storage: Callable[[Any], str]
-    downloader: Callable[[str], object]
-    # Where a StorageImpl keeps the address and the size of its bytes.
-    address_offset: int
-    size_offset: int
-
-
-def torch_support() -> TorchSupport | None:
+def torch_support() -> object:
     """None unless torch is imported."""
-    torch = sys.modules.get("torch")
-    if torch is None:
+    if sys.modules.get("torch") is None:
         return None
-    from tensorkeep._torch._devices import describe_storage, storage_field_offsets
-    from tensorkeep._torch._staging import Downloader
+    from tensorkeep._torch._support import describe_torch
 
-    return TorchSupport(
-        torch.Tensor,
-        torch.nn.Parameter,
-        torch.strided,
-        describe_storage,
-        Downloader,
-        *storage_field_offsets(),
-    )
+    return describe_torch()
 
 
 def reduce(value: Any) -> Form:

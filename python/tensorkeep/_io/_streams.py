@@ -38,6 +38,7 @@ class Reader:
         counts_requests: Whether reads had better be few and large, as a web server wants them.
         version: Text that changes when the file is replaced, or empty.
         descriptor: Of an ordinary file, which the core then reads by itself, from `start` on.
+        content: Likewise, all the bytes of a file in memory.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Reader:
     counts_requests = False
     version = ""
     descriptor: int | None = None
+    content: bytes | None = None
     start = 0
 
     def read(self, offset: int, out: memoryview) -> int:
@@ -54,7 +56,13 @@ class Reader:
 
 
 class Writer:
-    """What the core makes a Sink of. It is written front to back, and committed or aborted."""
+    """What the core makes a Sink of. It is written front to back, and committed or aborted.
+
+    Attributes:
+        takes_whole: Whether `write` had better get the whole file at once, in bytes that it keeps.
+    """
+
+    takes_whole = False
 
     def begin(self, size: int) -> None:
         pass
@@ -77,6 +85,8 @@ class FileReader(Reader):
         self._fork_guard = None if type(file) in (io.BytesIO, mmap.mmap) else ForkGuard()
         self.name = name
         self.descriptor = _descriptor_of(file)
+        # A BytesIO shares its bytes with this value, and copies them only if it is written to.
+        self.content = file.getvalue() if type(file) is io.BytesIO else None
         if _can_seek(file):
             self.start = file.tell()
             file.seek(0, os.SEEK_END)
@@ -127,8 +137,13 @@ class FileWriter(Writer):
     def __init__(self, file: Any, name: str) -> None:
         self._file = _binary(file, "write")
         self.name = name
+        self.takes_whole = _is_empty_bytes_io(file)
 
     def write(self, data: bytes) -> None:
+        if self.takes_whole and _is_empty_bytes_io(self._file):
+            self._file.__init__(data)  # This adopts the bytes, where a write would copy them.
+            self._file.seek(0, os.SEEK_END)
+            return
         while data:
             written = self._file.write(data)
             if written is None and isinstance(self._file, io.RawIOBase):
@@ -139,6 +154,10 @@ class FileWriter(Writer):
     def commit(self) -> None:
         if hasattr(self._file, "flush"):
             self._file.flush()
+
+
+def _is_empty_bytes_io(file: Any) -> bool:
+    return type(file) is io.BytesIO and file.tell() == 0 and not file.getvalue()
 
 
 def _binary(file: Any, method: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import pickle
 import weakref
@@ -14,7 +15,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from tensorkeep import _core
 from tensorkeep._torch._devices import is_plain
+from tensorkeep._torch._support import describe_torch
 from tensorkeep._trust._recipe import SCALARS
 
 
@@ -26,20 +29,24 @@ def map_tensors(
     copies: dict[int, Any] = {}
 
     def visit(item: Any) -> Any:
-        if id(item) in copies:
-            return copies[id(item)]
+        if (key := id(item)) in copies:
+            return copies[key]
         if isinstance(item, Tensor):
-            copies[id(item)] = function(item)
-        elif isinstance(item, dict | list):
+            result = function(item)
+        elif isinstance(item, (dict, list)):
             # copy.copy keeps the type, and a state dict's _metadata.
-            copies[id(item)] = result = copy.copy(item)
-            for key in item if isinstance(item, dict) else range(len(item)):
-                result[key] = visit(item[key])
+            copies[key] = result = copy.copy(item)
+            for place in item if isinstance(item, dict) else range(len(item)):
+                if (visited := visit(member := item[place])) is not member:
+                    result[place] = visited
         elif type(item) is tuple:
-            copies[id(item)] = tuple(map(visit, item))
+            result = tuple(map(visit, item))
         elif other and type(item) not in SCALARS:
-            copies[id(item)] = other(item)
-        return copies.get(id(item), item)
+            result = other(item)
+        else:
+            return item
+        copies[key] = result
+        return result
 
     return visit(value)
 
@@ -92,7 +99,7 @@ class BorrowedTensors:
     """All that a Checkpoint has borrowed."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._each = list(map(BorrowedTensor, tensors))
+        self._watch = TensorWatch(tensors)
         self._is_stepped = False
         # A fused optimizer leaves the versions alone, and may move only rows that are not sampled.
         note = weakref.WeakMethod(self._note_step)
@@ -104,7 +111,7 @@ class BorrowedTensors:
         weakref.finalize(self, register_optimizer_step_post_hook(after_step).remove)
 
     def have_changed(self) -> bool:
-        return self._is_stepped or any(one.has_changed() for one in self._each)
+        return self._is_stepped or self._watch.have_changed()
 
     def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._is_stepped:
@@ -113,32 +120,37 @@ class BorrowedTensors:
             p for group in optimizer.param_groups if group.get("fused") for p in group["params"]
         )
         if moved := {p.data_ptr() for p in fused if is_plain(p) and p.grad is not None}:
-            borrowed = (one.tensor for one in self._each if is_plain(one.tensor))
+            borrowed = filter(is_plain, self._watch.tensors)
             self._is_stepped = any(tensor.data_ptr() in moved for tensor in borrowed)
 
 
-class BorrowedTensor:
-    """One tensor as it was when a Checkpoint borrowed it."""
+class TensorWatch:
+    """Tensors as they were when it was made: their versions, and a few of their elements. Writes
+    through `.data`, and some kernels, leave the version alone."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self._version = self._current_version()
-        self._sample = self._current_sample()
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self._numbers, self._samples = self._look()
 
-    def has_changed(self) -> bool:
-        if self._version != self._current_version():
+    def have_changed(self) -> bool:
+        numbers, samples = self._look()
+        if numbers != self._numbers or samples.keys() != self._samples.keys():
             return True
-        sample = self._current_sample()
-        return not (sample is None or self._sample is None or torch.equal(sample, self._sample))
+        return not all(torch.equal(now, self._samples[device]) for device, now in samples.items())
 
-    def _current_version(self) -> int:
-        return 0 if is_lazy(self.tensor) or self.tensor.is_inference() else self.tensor._version
+    def _look(self) -> tuple[list[int | None], dict[torch.device, Tensor]]:
+        """A number for each tensor, and one sample for each device that the core cannot read."""
+        numbers = _core.fingerprints(self.tensors, describe_torch())
+        samples = collections.defaultdict(list)
+        for index in [index for index, number in enumerate(numbers) if number is None]:
+            tensor = self.tensors[index]
+            numbers[index] = 0 if is_lazy(tensor) or tensor.is_inference() else tensor._version
+            if is_plain(tensor) and not tensor.is_meta:
+                samples[tensor.device].append(_sample_of(tensor))
+        return numbers, {device: torch.cat(parts) for device, parts in samples.items()}
 
-    def _current_sample(self) -> Tensor | None:
-        """A few of its bytes. Writes through `.data`, and some kernels, leave the version alone."""
-        tensor = self.tensor
-        if not is_plain(tensor) or tensor.is_meta:
-            return None
-        per_dimension = {0: 1, 1: 64, 2: 8}.get(tensor.dim(), 4)
-        steps = tuple(slice(None, None, -(-size // per_dimension) or 1) for size in tensor.shape)
-        return torch.cat([tensor.detach()[steps].flatten()]).view(torch.uint8)
+
+def _sample_of(tensor: Tensor) -> Tensor:
+    per_dimension = {0: 1, 1: 64, 2: 8}.get(tensor.dim(), 4)
+    steps = tuple(slice(None, None, -(-size // per_dimension) or 1) for size in tensor.shape)
+    return torch.cat([tensor.detach()[steps].flatten()]).view(torch.uint8)

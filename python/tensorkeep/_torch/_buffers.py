@@ -78,6 +78,21 @@ def load_buffers(
     return buffers
 
 
+def cpu_allocator(
+    layout: _core.BufferLayout, map_location: _devices.MapLocation
+) -> Callable[[], torch.Tensor] | None:
+    """None unless such a tensor simply goes to the CPU."""
+    if callable(map_location) or _devices.choose(layout.device, map_location) is not _devices.CPU:
+        return None
+    allocate = functools.partial(_allocator(layout), device=_devices.CPU)
+
+    def allocate_real() -> torch.Tensor:
+        _devices.require_real_tensors()
+        return allocate()
+
+    return allocate_real
+
+
 def _allocator(layout: _core.BufferLayout) -> Callable[..., torch.Tensor]:
     dtype = dtype_named(layout.dtype)
     return functools.partial(torch.empty_strided, layout.shape, layout.strides, dtype=dtype)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from tensorkeep import _core
 from tensorkeep._graph._reduce import capture
-from tensorkeep._torch._borrow import BorrowedTensor
+from tensorkeep._torch._borrow import TensorWatch
 
 # Hashing a large base at every save would take longer than the save.
-_known: weakref.WeakKeyDictionary[nn.Module, tuple[list[BorrowedTensor], str]]
+_known: weakref.WeakKeyDictionary[nn.Module, tuple[TensorWatch, str]]
 _known = weakref.WeakKeyDictionary()
 
 
@@ -30,11 +30,10 @@ def split(module: nn.Module, optimizers: Iterable[Any]) -> tuple[Any, str]:
     for name in frozen:
         del state[name]
     tensors = list(frozen.values())
-    watched, known = _known.get(module, ([], ""))
-    is_same = [id(one.tensor) for one in watched] == list(map(id, tensors))
-    if not known or not is_same or any(one.has_changed() for one in watched):
+    watch, known = _known.get(module, (None, ""))
+    if not watch or list(map(id, watch.tensors)) != list(map(id, tensors)) or watch.have_changed():
         known = digest(tensors)
-        _known[module] = list(map(BorrowedTensor, tensors)), known
+        _known[module] = TensorWatch(tensors), known
     return state, known
 
 

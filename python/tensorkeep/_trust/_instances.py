@@ -35,7 +35,10 @@ def blank(cls: type[Any]) -> Any:
 
 def _attribute_dict(state: Any) -> dict[str, Any]:
     attributes = {} if state is None else expect(state, *_DICTS)
-    return {expect(name, str): value for name, value in attributes.items()}
+    if set(map(type, attributes)) - {str}:
+        for name in attributes:
+            expect(name, str)
+    return dict(attributes)
 
 
 def set_attributes(instance: object, state: Any) -> None:
@@ -78,22 +81,24 @@ def plain_recipe(cls: type[Any]) -> Recipe:
 
 
 def module_recipe(cls: type[Any]) -> Recipe:
+    is_rnn, torch_class = inherits(cls, "torch.nn.RNNBase"), owners(cls, "__setstate__")[0]
+
     def set_state(module: Any, state: Any) -> None:
         attributes, slots = state if type(state) is tuple else (state, None)
         attributes = _attribute_dict(attributes)
         for table in ("_parameters", "_buffers", "_modules"):
             expect(attributes.get(table, {}), *_DICTS)
-        if inherits(cls, "torch.nn.RNNBase"):
+        if is_rnn:
             _check_rnn_state(attributes)
         # torch's __setstate__ brings old modules up to date. It runs on an instance of torch's own
         # class that shares the module's attributes, so it cannot reach code of a subclass.
-        torch_class = owners(cls, "__setstate__")[0]
         stand_in = object.__new__(torch_class)
         object.__setattr__(stand_in, "__dict__", _own_dict(module))
         torch_class.__setstate__(stand_in, attributes)
-        set_attributes(module, (None, slots))
+        if slots is not None:
+            set_attributes(module, (None, slots))
 
-    return Recipe(lambda: blank(cls), set_state, add_natively)
+    return Recipe(functools.partial(_native_base(cls).__new__, cls), set_state, add_natively)
 
 
 def _check_rnn_state(attributes: dict[str, Any]) -> None:

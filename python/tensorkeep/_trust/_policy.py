@@ -80,7 +80,10 @@ class Policy:
         self._classes: dict[int, type[Any]] = {}
         self._hashed: set[int] = set()
         self._used_as_data: set[int] = set()
-        self._methods: dict[type[Any], set[str]] = {}
+        # What is the same for every instance, by the name in the file or by the class.
+        self._approved: dict[str, type[Any]] = {}
+        self._makers: dict[str, tuple[str, str | None, Recipe | None]] = {}
+        self._methods: dict[type[Any], _core.NameSet] = {}
 
     @functools.cached_property
     def _safe(self) -> dict[str, Any]:
@@ -220,6 +223,8 @@ class Policy:
 
     def _class(self, node: Node) -> type[Any]:
         """The node's class, if it is imported and of a kind that can be made without its code."""
+        if str(node.name) in self._approved:
+            return self._approved[str(node.name)]
         name = self._names.current_name(str(node.name))
         cls = look_up(name) if name in HELPERS | HOOKS else _libraries.listed_class(name)
         if cls is MISSING:
@@ -234,20 +239,24 @@ class Policy:
             )
         if name not in HOOKS and not _libraries.kind_of(cls) and (objection := objection_to(cls)):
             raise Refusal(name, f"{objection}. {_TRUST_IT}")
+        self._approved[str(node.name)] = cls
         return cls
 
     def _instance_recipe(self, node: Node, cls: type[Any]) -> Recipe:
-        name = self._names.current_name(str(node.name))
-        kind = kind_of(cls, name)
+        if (saved_name := str(node.name)) not in self._makers:
+            kind = kind_of(cls, name := self._names.current_name(saved_name))
+            make = RECIPE_MAKERS.get(str(kind))
+            self._makers[saved_name] = name, kind, make(cls) if make else None
+        name, kind, recipe = self._makers[saved_name]
         constructed = node.kind == "call" or (node.items and kind != "namedtuple")
-        if kind == "tensor" or node.state_setter or (constructed and kind != "enum"):
+        if recipe is None or node.state_setter or (constructed and kind != "enum"):
             raise Refusal(name, f"is rebuilt by calling its constructor. {_TRUST_IT}")
         self._check_use(node, cls, name)
         if kind == "config" and (resolver := _libraries.foreign_resolver(node)):
             cause = f"holds text that calls the resolver {resolver!r} when it is read"
             raise Refusal(name, f"{cause}. Pass the class in trusted= if you trust that text")
         self._classes[node.id] = cls
-        return RECIPE_MAKERS[str(kind)](cls)
+        return recipe
 
     def _tensor_recipe(self, node: Node) -> Recipe:
         name = node.name or "torch.Tensor"
@@ -275,13 +284,10 @@ class Policy:
         """Refuse an instance that would be hashed by its own code, or that hides its methods."""
         self._check_hash(node, cls, name)
         if cls not in self._methods:
-            self._methods[cls] = method_names(cls)
-        states = [node.state, *node.state.items] if node.state else []
-        for key, value in (pair for state in states for pair in state.pairs):
-            if key.scalar in self._methods[cls] and not _may_stand_for(key.scalar, value):
-                raise Refusal(
-                    name, f"has an attribute that hides its method {key.scalar}. {_TRUST_IT}"
-                )
+            self._methods[cls] = _core.NameSet(method_names(cls))
+        for method, value in node.attributes_among(self._methods[cls]):
+            if not _may_stand_for(method, value):
+                raise Refusal(name, f"has an attribute that hides its method {method}. {_TRUST_IT}")
 
     def _method_recipe(self, node: Node) -> Recipe:
         """A listed method, bound to a module from this file."""

@@ -180,9 +180,8 @@ bool starts_as_npy(std::string_view head) { return head.starts_with(kSignature);
 
 File read_npy(const SourcePtr& source, const ReadOptions& /*options*/) {
   File file{.format = Format::Numpy};
-  const auto [array, end] =
-      ArrayReader(file.graph, source->size())
-          .read(read_header(*source), range_of(source, 0, source->size(), "its data"));
+  const auto [array, end] = ArrayReader(file.graph, source->size())
+                                .read(read_header(*source), range_of(source, 0, source->size()));
   file.graph.set_root(array);
   file.size = end;
   return file;

@@ -13,7 +13,7 @@ void LongStrings::take_bytes(Node& node, Cursor& input, std::uint64_t size) {
   // Coming back for it must not cost more than the copy that it spares.
   const Access access = file_ ? file_->access() : Access::Sequential;
   if (access == Access::Parallel || (access == Access::Latent && size >= kChunkBytes)) {
-    held_[&node] = range_of(file_, input.position(), size, "its data");
+    held_[&node] = range_of(file_, input.position(), size);
     return input.skip(size);
   }
   const NewMemory memory(size);

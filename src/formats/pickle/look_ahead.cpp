@@ -9,9 +9,11 @@
 namespace tensorkeep {
 namespace {
 
+Op next_op(Cursor& input) { return static_cast<Op>(input.number<std::uint8_t>()); }
+
 /// Returns false at the end of the pickle.
-bool skip_instruction(Cursor& input) {
-  switch (static_cast<Op>(input.number<std::uint8_t>())) {
+bool skip_operands(Op op, Cursor& input) {
+  switch (op) {
     case Op::Stop: return false;
     case Op::BinInt1:
     case Op::BinGet:
@@ -60,9 +62,32 @@ void check_instruction_count(std::size_t count) {
 void check_pickle_length(Cursor input) {
   if (input.remaining() <= limits::kInstructions) return;
   try {
-    for (std::size_t count = 1; skip_instruction(input); ++count) check_instruction_count(count);
+    for (std::size_t count = 1; skip_operands(next_op(input), input); ++count)
+      check_instruction_count(count);
   } catch (const CorruptError&) {
     return;
+  }
+}
+
+std::optional<std::vector<bool>> find_recalled(Cursor input) {
+  std::vector<bool> is_recalled;
+  try {
+    for (std::size_t count = 1;; ++count) {
+      check_instruction_count(count);
+      const Op op = next_op(input);
+      if (op == Op::Get) return std::nullopt;
+      if (op != Op::BinGet && op != Op::LongBinGet) {
+        if (!skip_operands(op, input)) return is_recalled;
+        continue;
+      }
+      const std::size_t index =
+          op == Op::BinGet ? input.number<std::uint8_t>() : input.number<std::uint32_t>();
+      if (index > input.position() + UINT8_MAX) return std::nullopt;
+      if (index >= is_recalled.size()) is_recalled.resize(2 * index + 1);
+      is_recalled[index] = true;
+    }
+  } catch (const CorruptError&) {
+    return std::nullopt;
   }
 }
 

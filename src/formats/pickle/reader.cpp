@@ -9,6 +9,7 @@
 #include "formats/pickle/look_ahead.hpp"
 #include "formats/pickle/opcodes.hpp"
 #include "formats/pickle/python_types.hpp"
+#include "formats/pickle/recycler.hpp"
 #include "value/numpy.hpp"
 
 namespace tensorkeep {
@@ -21,7 +22,8 @@ class PickleMachine {
         graph_(graph),
         hooks_(hooks),
         start_(input.position()),
-        own_budget_(input.remaining()) {}
+        own_budget_(input.remaining()),
+        recycler_(graph) {}
 
   Node* run() {
     std::size_t instructions = 0;
@@ -122,9 +124,9 @@ class PickleMachine {
         push(python3_name(module->utf8, qualname->utf8));
         break;
       }
-      case Op::Reduce: construct(Construction::Call, pop_many(2)); break;
-      case Op::NewObj: construct(Construction::New, pop_many(2)); break;
-      case Op::NewObjEx: construct(Construction::New, pop_many(3)); break;
+      case Op::Reduce: construct_from_stack(Construction::Call, nullptr); break;
+      case Op::NewObj: construct_from_stack(Construction::New, nullptr); break;
+      case Op::NewObjEx: construct_from_stack(Construction::New, pop()); break;
       case Op::Inst: {
         Node* type = read_name();
         instantiate(type, pop_to_mark());
@@ -191,12 +193,12 @@ class PickleMachine {
 
   template <class T>
   void push(T value) {
-    stack_.push_back(graph_.add(std::move(value)));
+    stack_.push_back(recycler_.add(std::move(value)));
   }
 
   template <class T>
   void push_shared(Node*& shared, T value) {
-    if (!shared) shared = graph_.add(std::move(value));
+    if (!shared) recycler_.note_shared(*(shared = graph_.add(std::move(value))));
     stack_.push_back(shared);
   }
 
@@ -219,6 +221,7 @@ class PickleMachine {
   // The budget for a shared string goes by its length.
   void push_again(Node& node) {
     if (hooks_.long_strings) hooks_.long_strings->fill(node);
+    recycler_.note_shared(node);
     stack_.push_back(&node);
   }
 
@@ -242,6 +245,7 @@ class PickleMachine {
                         "If it is the data.pkl of a checkpoint, open the whole checkpoint");
     }
     stack_.push_back(hooks_.persistent_load(id));
+    if (top().is<Tensor>()) recycler_.release(id, input_);
   }
 
   std::size_t above_mark() const { return stack_.size() - (marks_.empty() ? 0 : marks_.back()); }
@@ -293,7 +297,9 @@ class PickleMachine {
   void memoize(std::uint64_t index) {
     if (index > consumed() + 256) damaged("a memo index is out of range");
     if (index >= memo_.size()) memo_.resize(index + 1);
-    memo_[index] = &top();
+    const bool is_wanted = recycler_.may_be_recalled(index);
+    memo_[index] = is_wanted ? &top() : nullptr;
+    if (is_wanted) recycler_.note_shared(top());
   }
 
   void recall(std::uint64_t index) {
@@ -328,22 +334,34 @@ class PickleMachine {
     }
   }
 
-  void construct(Construction construction, const Items& operands) {
-    Node* kwargs = operands.size() > 2 ? operands[2] : nullptr;
-    if (!operands[0]->is<Name>() && !operands[0]->is<Object>()) {
+  void construct_from_stack(Construction construction, Node* kwargs) {
+    Node* args = pop();
+    construct({construction, pop(), args, kwargs});
+  }
+
+  void construct(Object call) {
+    if (!call.callee->is<Name>() && !call.callee->is<Object>()) {
       damaged("it calls something that is not a class or function");
     }
-    if (!operands[1]->is<Tuple>() || (kwargs && !kwargs->is<Dict>())) {
+    if (!call.args->is<Tuple>() || (call.kwargs && !call.kwargs->is<Dict>())) {
       damaged("a call has malformed arguments");
     }
-    push(Object{construction, operands[0], operands[1], kwargs});
+    // Every tensor has one of these for its hooks, and every module a dozen.
+    if (call.construction == Construction::Call && call.arguments().empty() && call.callee_name() &&
+        call.callee_name()->is("collections", "OrderedDict")) {
+      return push(Dict{.ordered = true});
+    }
+    Node& args = *call.args;
+    push(std::move(call));
     simplify(top());
+    const auto* tensor = top().as<Tensor>();
+    if (tensor && tensor->parts.empty() && !tensor->attributes) recycler_.release(args, input_);
   }
 
   // Python 2's old-style classes.
   void instantiate(Node* type, Items args) {
     const Construction construction = args.empty() ? Construction::New : Construction::Call;
-    construct(construction, {type, graph_.add(Tuple{std::move(args)})});
+    construct({construction, type, graph_.add(Tuple{std::move(args)})});
   }
 
   void build(Node* state) {
@@ -390,6 +408,7 @@ class PickleMachine {
   const PickleHooks& hooks_;
   std::uint64_t start_;
   Budget own_budget_;
+  Recycler recycler_;
   Items stack_;
   std::vector<std::size_t> marks_;
   Items memo_;

@@ -42,7 +42,7 @@ std::uint64_t check_layout(const std::vector<Entry>& entries) {
 
 Tensor tensor_of(Entry& entry, const SourcePtr& source, std::uint64_t start, Graph& graph) {
   StoragePtr storage = std::make_shared<SourceStorage>(
-      source, [at = start + entry.begin] { return at; }, entry.size, "its data", entry.checksums);
+      source, [at = start + entry.begin] { return at; }, entry.size, entry.checksums);
   if (!entry.unknown_dtype.empty())
     return tensor_of_unknown_dtype(graph, entry.unknown_dtype, entry.shape, std::move(storage));
   Shape strides = contiguous_strides(entry.shape);

@@ -41,7 +41,7 @@ StoragePtr storage_at(const SourcePtr& source, const std::shared_ptr<Placement>&
     place->checked = true;
     return place->offset;
   };
-  return std::make_shared<SourceStorage>(source, locate, place->size, "storage " + place->key);
+  return std::make_shared<SourceStorage>(source, locate, place->size);
 }
 
 /// Adds the file's value to `graph`. Returns it, and where the file ends.

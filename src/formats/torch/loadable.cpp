@@ -35,14 +35,15 @@ void check_object(const Object& object) {
 }  // namespace
 
 void check_loadable(Node& root) {
-  for (const Node* node : reachable({&root})) {
+  const Items reached = reachable_but_scalars({&root});
+  for (const Node* node : reached) {
     if (const auto* object = node->as<Object>()) check_object(*object);
     const auto* tensor = node->as<Tensor>();
     if (tensor && tensor->device.size() > limits::kDeviceBytes) {
       throw FormatError("the name of a tensor's device is past the limit");
     }
   }
-  check_build_cost({&root});
+  check_build_cost({&root}, reached);
 }
 
 }  // namespace tensorkeep

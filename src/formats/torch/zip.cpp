@@ -68,7 +68,7 @@ Records records_in(const Directory& folder) {
           slash == std::string::npos
               ? folder.open(name)
               : folder.subfolder(name.substr(0, slash))->open(name.substr(slash + 1));
-      return range_of(source, 0, source->size(), "record " + name);
+      return range_of(source, 0, source->size());
     } catch (const std::filesystem::filesystem_error& error) {
       if (!is_missing(error)) throw;
       return nullptr;
@@ -88,7 +88,10 @@ Records records_in(const Directory& folder) {
 
 /// A pickle holds NumPy's arrays whole, so it is parsed as it is read, and verified afterwards.
 Node* parse_verified(const StoragePtr& pickle, Graph& graph, const TorchPickleHooks& hooks) {
-  const SourcePtr source = storage_source(pickle);
+  // The parser looks ahead only where reading twice is cheap.
+  constexpr std::uint64_t kMostToHold = std::uint64_t{128} << 20;
+  const bool is_held = pickle->access() != Access::Parallel && pickle->size() <= kMostToHold;
+  const SourcePtr source = storage_source(is_held ? own(read_verified(pickle)) : pickle);
   Cursor input(*source, step_bytes(source->access()));
   try {
     Node* root = read_torch_pickle(input, graph, hooks);
@@ -111,7 +114,7 @@ Node* read_pickle_record(const Records& records, const std::string& stem, bool s
       if (record->size() > size) file.unused.push_back({name, records.open(name, size)});
       return slice(record, 0, size);
     }
-    if (salvage) return range_of(storage_source(record ? record : own({})), 0, size, name);
+    if (salvage) return range_of(storage_source(record ? record : own({})), 0, size);
     throw CorruptError(record ? fmt::format("record {} is truncated: it has {} of its {} bytes",
                                             in_quotes(name), record->size(), size)
                               : fmt::format("record {} is missing", in_quotes(name)),

@@ -88,6 +88,7 @@ ZipReader::ZipReader(SourcePtr source, std::vector<Record> records)
 void ZipReader::read_directory() {
   end_ = zip::find_end(*source_);
   const std::string entries = source_->read_string(end_.directory_offset, end_.directory_size);
+  records_.reserve(std::min<std::uint64_t>(end_.entries, entries.size() / zip::kEntryBytes));
   for (std::string_view rest = entries; !rest.empty();) {
     const std::size_t offset = entries.size() - rest.size();
     records_.emplace_back(take_entry(rest)).entry_offset = offset;
@@ -96,7 +97,8 @@ void ZipReader::read_directory() {
 }
 
 void ZipReader::index_records() {
-  std::ranges::sort(records_, {}, &Record::header_offset);
+  if (!std::ranges::is_sorted(records_, {}, &Record::header_offset))
+    std::ranges::sort(records_, {}, &Record::header_offset);
   has_checksums_ = std::ranges::any_of(records_, [](const Record& record) { return record.crc; });
   opened_.resize(records_.size());
   index_.reserve(records_.size());
@@ -190,15 +192,15 @@ StoragePtr ZipReader::open(const Record& record) const {
   const auto index = static_cast<std::size_t>(&record - records_.data());
   opened_[index] = true;
   SourceStorage::Locator locator = [zip = shared_from_this(), index] { return zip->locate(index); };
-  const std::string label = "record " + record.name;
+  const auto label = [&record] { return "record " + record.name; };
   SourcePtr source = source_;
   if (record.method == zip::kDeflated) {
-    source = inflate(std::make_shared<SourceStorage>(source_, locator, record.stored_size, label),
-                     record.size);
-    locator = [] { return 0; };
+    source =
+        inflate(std::make_shared<SourceStorage>(source_, locator, record.stored_size), record.size);
+    locator = [] { return 0; };  // The source keeps this reader, and so the record.
   }
-  return std::make_shared<SourceStorage>(std::move(source), std::move(locator), record.size, label,
-                                         checksums_of(record));
+  return std::make_shared<SourceStorage>(std::move(source), std::move(locator), record.size,
+                                         checksums_of(record), label);
 }
 
 std::vector<const ZipReader::Record*> ZipReader::unopened() const {
