@@ -7,7 +7,7 @@ import io
 import os
 import pathlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 from tensorkeep import _core
 from tensorkeep._errors import CorruptError, Error, naming_file
@@ -98,14 +98,14 @@ class TensorFile(Mapping[str, "Tensor"]):
     def __getitem__(self, path: str) -> Tensor:
         node = self._open_nodes()[path]
         try:
-            tensor: Any = self._reader.read(node, path)
+            tensor = self._reader.read(node, path)
             if tensor is None:
                 values = _core.plain_values(node, {path: node})
                 tensor = materialize(values, Policy(), self._map_location)[path]
         except Error:
             with naming_file(self._name):  # Entering it takes as long as reading a small tensor.
                 raise
-        return tensor  # type: ignore[no-any-return]
+        return cast("Tensor", tensor)
 
     def info(self, path: str) -> TensorInfo:
         """The shape and dtype of a tensor, for which no data is read."""
@@ -131,6 +131,8 @@ class TensorFile(Mapping[str, "Tensor"]):
 
         def read(parts: list[list[tuple[int, int, int]]]) -> list[Tensor]:
             views = _core.parts_of(node, parts)
+            if len(parts) == 1 and (part := self._reader.read(views.pairs[0][1], path)) is not None:
+                return [cast("Tensor", part)]
             return list(materialize(views, Policy(), self._map_location).values())
 
         with naming_file(self._name):

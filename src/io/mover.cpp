@@ -62,6 +62,11 @@ void move_chunk(const Transfer& transfer, std::uint64_t offset, std::size_t size
   if (transfer.consumer) transfer.consumer(offset, {bytes, size});
 }
 
+bool is_download(const Transfer& transfer) {
+  const auto* storage = dynamic_cast<const SourceStorage*>(transfer.from.get());
+  return transfer.memory && storage && storage->source().is_remote();
+}
+
 /// Null unless it had better be read together with its neighbours.
 const SourceStorage* in_source(const Transfer& transfer) {
   const auto* storage = dynamic_cast<const SourceStorage*>(transfer.from.get());
@@ -107,15 +112,18 @@ std::size_t move_neighbours(std::span<const Transfer> transfers, Buffer& buffer)
 void move_unverified(std::span<const Transfer> transfers,
                      const std::function<std::string(std::size_t)>& describe) {
   Access access = Access::Parallel;
-  bool buffered = false;
+  std::uint64_t total = 0;
+  std::uint64_t downloaded = 0;
   for (const Transfer& transfer : transfers) {
     access = combine(access, transfer.from->access());
-    buffered |= !transfer.memory && !transfer.from->is_addressable();
+    total += transfer.from->size();
+    if (is_download(transfer)) downloaded += transfer.from->size();
     if (transfer.memory) platform::advise_huge_pages({transfer.memory, transfer.from->size()});
   }
-  // Such a worker may hold a buffer of its own and one of the source's, so there are fewer.
-  constexpr unsigned kMostBufferedWorkers = 4;
-  const unsigned workers = std::min(worker_count(access), buffered ? kMostBufferedWorkers : ~0U);
+  // A server is the faster the more connections it has, and these need no buffers.
+  constexpr unsigned kMostConnections = 16;
+  const unsigned workers =
+      downloaded > total / 2 ? worker_count(access, kMostConnections) : worker_count(access);
 
   const std::vector<Task> tasks = plan_tasks(transfers);
   parallel_for(tasks.size(), workers, [&](std::size_t index, Buffer& buffer) {

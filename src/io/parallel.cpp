@@ -58,11 +58,9 @@ void InterruptScope::poll_now() {
   current_scope->last_check_ = std::chrono::steady_clock::now();
 }
 
-unsigned worker_count(Access access) {
-  // Enough to keep a fast disk busy, and few enough that their buffers stay small.
-  constexpr unsigned kMostWorkers = 8;
+unsigned worker_count(Access access, unsigned most) {
   if (access == Access::Sequential) return 1;
-  unsigned count = kMostWorkers;
+  unsigned count = most;
   if (access == Access::Parallel) count = std::min(count, platform::available_cpus());
   if (const char* setting = std::getenv("TENSORKEEP_THREADS")) {
     const long cap = std::strtol(setting, nullptr, 10);

@@ -52,7 +52,9 @@ class InterruptScope {
 inline Access combine(Access a, Access b) { return a < b ? b : a; }
 
 /// How many threads suit `access`, within the CPU quota and TENSORKEEP_THREADS.
-unsigned worker_count(Access access);
+/// By default they are enough to keep a fast disk busy, and few enough that their buffers stay
+/// small.
+unsigned worker_count(Access access, unsigned most = 8);
 
 /// Runs task(0) to task(count - 1), started in order, on the calling thread and up to
 /// `workers - 1` others. Each worker passes its own buffer. After an exception no further task

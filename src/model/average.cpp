@@ -42,14 +42,14 @@ class MeanStorage final : public Storage {
   }
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    constexpr std::uint64_t kStepNumbers = 512 << 10;
+    const std::uint64_t step = step_bytes(access()) / sizeof(float);
     const std::uint64_t width = info(dtype_).size;
     std::vector<double> sums;
     std::vector<std::byte> bytes;
     while (!out.empty()) {
       // A read may start or end inside a number.
       const std::uint64_t skip = offset % width;
-      sums.assign(std::min((skip + out.size() + width - 1) / width, kStepNumbers), -0.0);
+      sums.assign(std::min((skip + out.size() + width - 1) / width, step), -0.0);
       for (const Term& term : terms_) add(term, offset / width, sums, bytes);
       for (double& sum : sums) sum /= static_cast<double>(terms_.size());
       bytes.resize(sums.size() * width);

@@ -40,7 +40,7 @@ HWY_INLINE Bits load_shorts(const std::byte* in) {
   return hn::PromoteTo(kWords, hn::LoadU(kShorts, reinterpret_cast<const std::uint16_t*>(in)));
 }
 
-/// A NaN becomes the one that encode() gives.
+/// Every NaN gets one code, as in the smaller floats.
 HWY_INLINE void store_shorts(Bits codes, Bits original, std::byte* out) {
   const auto is_nan = is_above(hn::And(original, all(0x7FFFFFFF)), 0x7F800000);
   hn::StoreU(hn::TruncateTo(kShorts, hn::IfThenElse(is_nan, all(0x7FFF), codes)), kShorts,

@@ -37,8 +37,6 @@ struct SmallFloat {
   }
 };
 
-constexpr SmallFloat kHalf{5, 10, 15, Specials::Ieee};
-constexpr SmallFloat kBrain{8, 7, 127, Specials::Ieee};
 constexpr SmallFloat kE4M3{4, 3, 7, Specials::Finite};
 constexpr SmallFloat kE4M3Unsigned{4, 3, 8, Specials::UnsignedZero};
 constexpr SmallFloat kE5M2{5, 2, 15, Specials::Ieee};
@@ -138,10 +136,16 @@ void encode_each(std::span<const double> values, std::span<std::byte> out, const
   }
 }
 
-template <class Code, SmallFloat kFormat>
+void narrow(DType dtype, std::span<const double> values, std::span<std::byte> out) {
+  thread_local std::vector<float> floats;
+  floats.assign(values.begin(), values.end());
+  kernels::cast(DType::Float32, dtype, std::as_bytes(std::span(floats)), out);
+}
+
+template <SmallFloat kFormat>
 void encode_small(std::span<const double> values, std::span<std::byte> out) {
-  encode_each<Code>(values, out,
-                    [](double value) { return code_of<kFormat>(static_cast<float>(value)); });
+  encode_each<std::uint8_t>(
+      values, out, [](double value) { return code_of<kFormat>(static_cast<float>(value)); });
 }
 
 }  // namespace
@@ -181,12 +185,12 @@ void encode(DType dtype, std::span<const double> values, std::span<std::byte> ou
   switch (dtype) {
     case DType::Float64: return encode_each<double>(values, out, std::identity());
     case DType::Float32: return encode_each<float>(values, out, std::identity());
-    case DType::Float16: return encode_small<std::uint16_t, kHalf>(values, out);
-    case DType::BFloat16: return encode_small<std::uint16_t, kBrain>(values, out);
-    case DType::Float8E4M3FN: return encode_small<std::uint8_t, kE4M3>(values, out);
-    case DType::Float8E4M3FNUZ: return encode_small<std::uint8_t, kE4M3Unsigned>(values, out);
-    case DType::Float8E5M2: return encode_small<std::uint8_t, kE5M2>(values, out);
-    case DType::Float8E5M2FNUZ: return encode_small<std::uint8_t, kE5M2Unsigned>(values, out);
+    case DType::Float16:
+    case DType::BFloat16: return narrow(dtype, values, out);
+    case DType::Float8E4M3FN: return encode_small<kE4M3>(values, out);
+    case DType::Float8E4M3FNUZ: return encode_small<kE4M3Unsigned>(values, out);
+    case DType::Float8E5M2: return encode_small<kE5M2>(values, out);
+    case DType::Float8E5M2FNUZ: return encode_small<kE5M2Unsigned>(values, out);
     default: throw std::logic_error("not a dtype that can be cast to");
   }
 }

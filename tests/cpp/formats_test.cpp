@@ -88,7 +88,10 @@ TEST(Pickle, Literals) {
   std::string every_byte;
   for (int byte = 0; byte < 256; ++byte) every_byte += static_cast<char>(byte);
   EXPECT_EQ(utf8_to_latin1(latin1_to_utf8(every_byte)), every_byte);
-  EXPECT_EQ(utf8_to_latin1("€"), std::nullopt);
+  for (std::size_t at = 0; at < 40; ++at) {
+    for (const char* wrong : {"€", "\xc3", "\x80", "\xc4\x80", "\xc3\xc3\x80"})
+      EXPECT_EQ(utf8_to_latin1(std::string(40, 'a').insert(at, wrong)), std::nullopt) << at;
+  }
 }
 
 }  // namespace

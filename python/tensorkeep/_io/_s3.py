@@ -20,7 +20,7 @@ from tensorkeep._io._transfers import Download, Upload
 MIB = 1 << 20
 # S3 takes up to 10,000 parts of 5 MiB to 5 GiB. A part is cut within one write of its target size.
 MOST_PARTS, SMALLEST_PART, LARGEST_PART = 10_000, 8 * MIB, 5 * 1024 * MIB - 4 * MIB
-_BYTES_IN_FLIGHT = 64 * MIB
+_BYTES_IN_FLIGHT = 80 * MIB  # A part on each of the ten connections that botocore allows.
 
 
 def part_size(size: int) -> int:

@@ -14,7 +14,7 @@ from tensorkeep import _core, _keywords
 from tensorkeep._errors import Error, MismatchError, is_out_of_memory
 from tensorkeep._names import is_fake
 from tensorkeep._torch import _borrow, _devices, _meta
-from tensorkeep._torch._targets import describe_targets, fill_rules, shape_of
+from tensorkeep._torch._targets import describe_targets, find_loaders, shape_of
 
 _PARTLY_WRITTEN = "The module is partly written"
 
@@ -59,8 +59,9 @@ class SavedWeights(Protocol):
 class Fill:
     """Leaves a module as `load_state_dict` would, but checks first and copies less.
 
-    Ordinary tensors are read into place. `load_state_dict` then runs with each of those standing in
-    for its own saved value, so that hooks, extra state and all other tensors are handled by torch.
+    Ordinary tensors are read into place. `load_state_dict` then runs, so that hooks, extra state and
+    all other tensors are handled by torch. Where code could look for a tensor that is filled already,
+    that stands in for its own saved value.
     """
 
     def __init__(
@@ -71,7 +72,14 @@ class Fill:
         selection: _core.Selection | None = None,
         skip_misshapen: bool = False,
     ) -> None:
-        rules = fill_rules(module, strict, selection or _keywords.selection(), skip_misshapen)
+        loaders = find_loaders(module)
+        rules = _core.FillRules(
+            bool(strict),
+            loaders.matching,
+            loaders.converting,
+            selection or _keywords.selection(),
+            bool(skip_misshapen),
+        )
         self._module, self._saved, self._strict = module, saved, strict
         self._targets = module.state_dict(keep_vars=True)
         _require_real(self._targets)
@@ -86,6 +94,8 @@ class Fill:
         self._sources = {name: saved.names[step.source] for name, step in self._steps.items()}
         self._sources |= {matched_names[i]: saved.names[i] for i in self._plan.offered()}
         self._direct = {name for name, step in self._steps.items() if step.is_direct}
+        # torch takes time for each key under each submodule, which for many is nearly all the time.
+        self._left_out = {name for name in self._direct if not loaders.may_look_for(name)}
 
     def pairs(self) -> list[tuple[Any, str]]:
         """Each value of the module's state dict that is to be filled, and its saved name."""
@@ -151,7 +161,7 @@ class Fill:
                     value.data = value.data.clone()
 
     def _without_skipped(self, names: Iterable[str]) -> list[str]:
-        skipped = set(self._plan.match.skipped)
+        skipped = {*self._plan.match.skipped, *self._left_out}
         return [name for name in names if name not in skipped]
 
     def _read_into_place(self) -> None:
@@ -159,11 +169,15 @@ class Fill:
             name for name, step in self._steps.items() if step.is_direct and not step.is_repeat
         ]
         self._saved.read_into({self._sources[name]: self._targets[name] for name in firsts})
+        for name in self._left_out:
+            if not self._targets[name].is_inference():
+                torch.autograd.graph.increment_version(self._targets[name])
 
     def _state_dict(self) -> OrderedDict[str, Any]:
         state: Any = OrderedDict(
             (name, self._targets[name] if name in self._direct else self._fetched[source])
             for name, source in self._sources.items()
+            if name not in self._left_out
         )
         versions = _versions(getattr(self._fetched, "_metadata", None))
         state._metadata = _translate_metadata(versions, self._saved_names)

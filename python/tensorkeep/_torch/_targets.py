@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -52,13 +54,26 @@ def describe_targets(
     return described
 
 
-def fill_rules(
-    module: nn.Module, strict: bool, selection: _core.Selection, skip_misshapen: bool
-) -> _core.FillRules:
-    """Find the submodules that load in their own way."""
-    matching, converting = [], []
+class Loaders(NamedTuple):
+    """The prefixes of the submodules that load in their own way, as in `_core.FillRules`."""
+
+    matching: list[str]
+    converting: list[str]
+    # Of those, all that run no code but torch's own, which keeps to its own keys. Else None.
+    stock: set[str] | None
+
+    def may_look_for(self, name: str) -> bool:
+        if self.stock is None:
+            return True
+        starts = itertools.accumulate((f"{part}." for part in name.split(".")), initial="")
+        return bool(self.stock) and not self.stock.isdisjoint(starts)
+
+
+def find_loaders(module: nn.Module) -> Loaders:
+    matching, converting, is_stock = [], [], True
+    overriders_of = functools.cache(lambda cls: owners(cls, "_load_from_state_dict")[:-1])
     for path, child in module.named_modules(remove_duplicate=False):
-        overriders = owners(type(child), "_load_from_state_dict")[:-1]
+        overriders = overriders_of(type(child))
         is_hooked = bool(child._load_state_dict_pre_hooks) or (
             child is module and owners(type(child), "load_state_dict")[0] is not nn.Module
         )
@@ -71,4 +86,6 @@ def fill_rules(
             not cls.__module__.startswith("torch.nn.modules.") for cls in overriders
         ):
             converting.append(prefix)
-    return _core.FillRules(bool(strict), matching, converting, selection, bool(skip_misshapen))
+        is_patched = "_load_from_state_dict" in vars(child) or "load_state_dict" in vars(child)
+        is_stock = is_stock and not is_patched and not child._load_state_dict_post_hooks
+    return Loaders(matching, converting, set(matching) if is_stock and not converting else None)

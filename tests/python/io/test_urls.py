@@ -321,3 +321,14 @@ def test_a_save_whose_body_never_comes_leaves_the_old_object(s3, url):
         with pytest.raises(OSError):
             tk.save("new", url, storage_options=s3.options | options)
     assert tk.load(url, storage_options=s3.options) == "old"
+
+
+@pytest.mark.parametrize("name", ["w.pt", "w.safetensors", "shards"])
+def test_load_into_fetches_each_byte_once(name, s3, proxy):
+    source, target = (nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(3))) for _ in range(2))
+    url = f"s3://bucket/{uuid.uuid4().hex}/{name}"
+    size = "10MB" if name == "shards" else None
+    tk.save(source.state_dict(), url, max_shard_size=size, storage_options=s3.options)
+    tk.load_into(target, url, storage_options=proxy.options)
+    assert tk.digest(target.state_dict()) == tk.digest(source.state_dict())
+    assert proxy.downloaded < 1.1 * sum(weight.nbytes for weight in source.parameters())

@@ -195,3 +195,21 @@ def test_codes_do_not_become_a_module_s_weights():
     target.register_buffer("weight_scale", torch.zeros(4))
     load_into(target, state, None)
     assert torch.equal(target.weight_scale, scale())
+
+
+@pytest.mark.parametrize("wanted", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+def test_load_into_rounds_every_code_as_torch_does(stored, wanted, path):
+    values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32)
+    if stored == torch.float32:
+        ends = torch.tensor([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001])
+        values = (values[:, None] << 16 | ends.int()).flatten().view(stored)
+    else:
+        values = values.short().view(stored)
+    values = values[values.to(wanted).isinf() == values.isinf()][1:]
+    module = torch.nn.ParameterDict({"w": torch.empty(len(values), dtype=wanted)})
+    tk.save({"w": values}, path)
+    tk.load_into(module, path)
+    torch.testing.assert_close(module["w"].data, values.to(wanted), rtol=0, atol=0, equal_nan=True)
+    is_number = ~values.isnan()
+    assert torch.equal(module["w"].signbit()[is_number], values.signbit()[is_number])

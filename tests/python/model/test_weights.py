@@ -338,3 +338,12 @@ def test_random_layouts_come_back_complete_or_are_refused():
             found = numbers(tk.load_state_dict(io.BytesIO(data), key=offered))
         assert found == layouts.weights, seed
     assert min(outcomes["complete"], outcomes["refused"]) > 200, outcomes
+
+
+def test_autograd_notices_that_load_into_has_changed_a_weight(path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    tk.save(model.state_dict(), path)
+    loss = model(torch.ones(2)).sum()
+    tk.load_into(model, path)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
