@@ -6,8 +6,10 @@ import ctypes
 import functools
 import gc
 import io
+import mmap
 import pickle
 import random
+import re
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -226,10 +228,20 @@ GROUPS = {
 }
 
 
-def trial(action: Callable[[], object]) -> float:
+def reset_heap() -> None:
+    """As in a new process, no freed memory is at hand, and the heap has no huge pages. Else a peer
+    would gain from those that our last load asked for."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # As in a new process, no freed memory is at hand.
-    return timed(action, (), GIB)
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    for start, end in re.findall(r"(\w+)-(\w+) .*\[heap\]", Path("/proc/self/maps").read_text()):
+        size = int(end, 16) - int(start, 16)
+        libc.madvise(ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(size), mmap.MADV_NOHUGEPAGE)
+
+
+def trial(action: Callable[[], object]) -> float:
+    reset_heap()
+    return timed(action, (), 2 * GIB)
 
 
 def run(group: str, folder: Path, runs: int, only: str) -> Iterator[Row]:

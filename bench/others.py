@@ -1,4 +1,4 @@
-"""A hand-over between Flyte tasks, growth with size, and how soon the command answers."""
+"""The disk, other loaders, a hand-over between Flyte tasks, growth, and a quick `show`."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+import everyday
 import torch
-from contenders import COMMAND, OURS
-from files import time_load, time_save
-from measure import GIB, PREPARE, Row, alternate, sync, timed
+from contenders import COMMAND, OURS, Contender, bare_load, bare_save, build_bare_loop
+from files import WORKLOADS, time_load, time_save
+from measure import GIB, PREPARE, Row, alternate, set_cached, sync, timed
 from torch import nn
 
 import tensorkeep as tk
@@ -66,6 +67,52 @@ def flyte(folder: Path, runs: int) -> Iterator[Row]:
     }
     trials = {name: functools.partial(trial, *t) for name, t in transformers.items()}
     yield Row("flyte: a 512 MiB module between two tasks", alternate(trials, runs))
+
+
+def disk(folder: Path, runs: int) -> Iterator[Row]:
+    """What the other figures depend on."""
+    build_bare_loop()
+    value, path = WORKLOADS["1gib"](), folder / "bare.bin"
+    bare = Contender(".bin", bare_save, print, print, True)
+    read = functools.partial(bare_load, count=len(value), cached=False)
+    trials = {
+        "write": lambda: time_save(bare, value, path, PREPARE, True, False),
+        "read": lambda: time_load(read, path, PREPARE, False),
+    }
+    yield Row("disk: 1 GiB in the bare loop", alternate(trials, runs))
+
+
+def load_with_fastsafetensors(path: Path) -> object:
+    import fastsafetensors
+
+    with fastsafetensors.fastsafe_open(str(path), device="cpu", nogds=True) as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def load_with_runai(path: Path | str) -> object:
+    import runai_model_streamer
+
+    with runai_model_streamer.SafetensorsStreamer() as streamer:
+        streamer.stream_file(str(path))
+        return dict(streamer.get_tensors())
+
+
+def loaders(folder: Path, runs: int) -> Iterator[Row]:
+    """In this process, so that their imports are not timed."""
+    tk.save(WORKLOADS["1gib"](), path := folder / "w.safetensors")
+    loads = {
+        "tensorkeep": tk.load,
+        "fastsafetensors": load_with_fastsafetensors,
+        "Run:ai": load_with_runai,
+    }
+
+    def trial(name: str, cached: bool) -> float:
+        set_cached(path, cached)
+        return everyday.trial(lambda: loads[name](path))
+
+    for title, cached in [("cached", True), ("uncached", False)]:
+        trials = {name: functools.partial(trial, name, cached) for name in loads}
+        yield Row(f"loaders: {title} load of 1 GiB", alternate(trials, runs))
 
 
 def growth(folder: Path, runs: int) -> Iterator[Row]:

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -53,25 +53,46 @@ def distant_s3(folder: Path) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
 
 
 def s3(folder: Path, runs: int) -> Iterator[Row]:
-    value = {f"w{i}": torch.rand(GIB // 4 // 128) for i in range(128)}
-    url = "s3://bucket/value"
-    with distant_s3(folder) as (nearby, options):
-        for suffix in (".pt", ".safetensors"):
-            tk.save(value, url + suffix, storage_options=nearby)
+    import s3torchconnector
+    from others import load_with_runai
 
-        def torch_load() -> object:
-            with fsspec.open(url + ".pt", **options) as file:
-                return torch.load(file)
+    value = {f"w{i}": torch.rand(GIB // 4 // 128) for i in range(128)}
+    zipped, flat = "s3://bucket/value.pt", "s3://bucket/value.safetensors"
+    with distant_s3(folder) as (nearby, options):
+        os.environ |= {
+            "AWS_ACCESS_KEY_ID": options["key"],
+            "AWS_SECRET_ACCESS_KEY": options["secret"],
+            "AWS_ENDPOINT_URL": options["endpoint_url"],
+            "AWS_REGION": "us-east-1",
+            "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0",
+        }
+        by_path = s3torchconnector.S3ClientConfig(force_path_style=True)
+        connector = s3torchconnector.S3Checkpoint("us-east-1", options["endpoint_url"], by_path)
+        for url in (zipped, flat):
+            tk.save(value, url, storage_options=nearby)
+
+        def using(stream: Any, use: Callable[[Any], object]) -> object:
+            with stream as file:
+                return use(file)
+
+        def compare(title: str, actions: dict[str, Callable[[], object]]) -> Row:
+            trials = {name: functools.partial(timed, act, (), GIB) for name, act in actions.items()}
+            return Row(f"s3: {title}, 20 ms away, at 50 MB/s a connection", alternate(trials, runs))
 
         loads = {
-            "tensorkeep .pt": lambda: tk.load(url + ".pt", storage_options=options),
-            "tensorkeep .safetensors": lambda: tk.load(
-                url + ".safetensors", storage_options=options
-            ),
-            "torch": torch_load,
+            "tensorkeep .pt": lambda: tk.load(zipped, storage_options=options),
+            "tensorkeep .safetensors": lambda: tk.load(flat, storage_options=options),
+            "torch, s3fs": lambda: using(fsspec.open(zipped, **options), torch.load),
+            "torch, s3torchconnector": lambda: using(connector.reader(zipped), torch.load),
+            "Run:ai": lambda: load_with_runai(flat),
         }
-        trials = {name: functools.partial(timed, load, (), GIB) for name, load in loads.items()}
-        yield Row("s3: load 1 GiB, 20 ms away, at 50 MB/s a connection", alternate(trials, runs))
+        yield compare("load 1 GiB", loads)
+        save = functools.partial(torch.save, value)
+        saves = {
+            "tensorkeep .pt": lambda: tk.save(value, zipped, storage_options=options),
+            "torch, s3torchconnector": lambda: using(connector.writer(zipped), save),
+        }
+        yield compare("save 1 GiB", saves)
 
 
 def sharded(folder: Path, runs: int) -> Iterator[Row]:

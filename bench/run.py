@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import everyday
+import features
 import files
 from measure import Row
 
@@ -37,8 +38,9 @@ def main() -> None:
     benchmarks: dict[str, Callable[[Path, int], Iterator[Row]]] = {
         **{name: functools.partial(files.run, name, only=options.only) for name in files.WORKLOADS},
         **{n: functools.partial(everyday.run, n, only=options.only) for n in everyday.GROUPS},
+        "features": functools.partial(features.run, only=options.only),
         **{name: later(name) for name in ("background", "gpu", "store", "trainers")},
-        **{name: later("others", name) for name in ("flyte", "growth", "show")},
+        **{name: later("others", name) for name in ("disk", "flyte", "growth", "loaders", "show")},
         **{name: later("remote", name) for name in ("s3", "sharded")},
     }
     if unknown := set(options.benchmarks) - benchmarks.keys():
