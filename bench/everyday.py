@@ -241,7 +241,7 @@ def reset_heap() -> None:
 
 def trial(action: Callable[[], object]) -> float:
     reset_heap()
-    return timed(action, (), 2 * GIB)
+    return timed(action, (), GIB)
 
 
 def run(group: str, folder: Path, runs: int, only: str) -> Iterator[Row]:

@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from contenders import COMMAND, load_safetensors
 from everyday import Cases, durable_torch_save, saved, stack, trial
-from measure import Row, alternate, sync
+from measure import Row, alternate, set_cached, sync
 from torch import nn
 
 import tensorkeep as tk
@@ -223,6 +223,30 @@ def mlflow_flavor(model: nn.Module, folder: Path) -> Cases:
             for name, (flavor, _) in flavors.items()
         },
     )
+
+
+def libtorch(folder: Path, runs: int) -> Iterator[Row]:
+    """The C++ interface, against libtorch's own archives. It needs the build of `make install`."""
+    root, program = Path(__file__).parent.parent, folder / "libtorch"
+    torch_root = Path(torch.__file__).parent
+    includes = [root / "include", torch_root / "include"]
+    includes.append(torch_root / "include/torch/csrc/api/include")
+    build = ["c++", "-std=c++20", "-O1", root / "bench/libtorch.cpp", "-o", program]
+    build += [f"-I{include}" for include in includes] + [root / "build/wheel/libtensorkeep.a"]
+    build += [f"-L{torch_root}/lib", f"-Wl,-rpath,{torch_root}/lib", "-ltorch_cpu", "-lc10"]
+    subprocess.run([*build, "-lfmt", "-lhwy", "-lisal", "-lxxhash", "-lz", "-lzstd"], check=True)
+
+    def time(tool: str, action: str, shape: tuple[int, int]) -> float:
+        if action == "load":
+            set_cached(folder / f"{tool}.pt", True)
+        words = [program, f"{tool} {action}", folder / f"{tool}.pt", *map(str, shape)]
+        return float(subprocess.check_output(words))
+
+    for size, shape in SIZES.items():
+        for action in ("save", "load"):
+            tools = "tensorkeep", "libtorch"
+            trials = {tool: functools.partial(time, tool, action, shape) for tool in tools}
+            yield Row(f"libtorch: {action}, {size}", alternate(trials, runs))
 
 
 def run(folder: Path, runs: int, only: str) -> Iterator[Row]:

@@ -39,6 +39,7 @@ def main() -> None:
         **{name: functools.partial(files.run, name, only=options.only) for name in files.WORKLOADS},
         **{n: functools.partial(everyday.run, n, only=options.only) for n in everyday.GROUPS},
         "features": functools.partial(features.run, only=options.only),
+        "libtorch": features.libtorch,
         **{name: later(name) for name in ("background", "gpu", "store", "trainers")},
         **{name: later("others", name) for name in ("disk", "flyte", "growth", "loaders", "show")},
         **{name: later("remote", name) for name in ("s3", "sharded")},

@@ -37,7 +37,7 @@ class Source {
 
   virtual Access access() const { return Access::Parallel; }
 
-  /// Whether a range that is read again is fetched again, over a network.
+  /// Whether reads are requests to a server, which had better be many at once, and not repeated.
   virtual bool is_remote() const { return false; }
 
   /// Text that changes when the file is replaced, or empty if there is no way to tell.

@@ -16,6 +16,7 @@ class KeepingSource final : public Source {
 
   std::uint64_t size() const override { return source_->size(); }
   Access access() const override { return source_->access(); }
+  bool is_remote() const override { return true; }
   std::string version() const override { return source_->version(); }
 
  private:

@@ -62,9 +62,20 @@ void move_chunk(const Transfer& transfer, std::uint64_t offset, std::size_t size
   if (transfer.consumer) transfer.consumer(offset, {bytes, size});
 }
 
-bool is_download(const Transfer& transfer) {
-  const auto* storage = dynamic_cast<const SourceStorage*>(transfer.from.get());
-  return transfer.memory && storage && storage->source().is_remote();
+/// A server is the faster the more connections it has. Elsewhere, few buffers are enough, and a
+/// source that reads ahead can tell the better that reads follow one another.
+unsigned workers_for(std::span<const Transfer> transfers) {
+  Access access = Access::Parallel;
+  bool is_remote = false;
+  bool is_buffered = false;
+  for (const Transfer& transfer : transfers) {
+    const auto* storage = dynamic_cast<const SourceStorage*>(transfer.from.get());
+    access = combine(access, transfer.from->access());
+    is_remote |= storage && storage->source().is_remote();
+    is_buffered |= !transfer.memory && !transfer.from->is_addressable();
+  }
+  const unsigned most = is_buffered && access == Access::Latent ? 4 : 8;
+  return worker_count(access, is_remote ? 2 * most : most);
 }
 
 /// Null unless it had better be read together with its neighbours.
@@ -111,22 +122,11 @@ std::size_t move_neighbours(std::span<const Transfer> transfers, Buffer& buffer)
 
 void move_unverified(std::span<const Transfer> transfers,
                      const std::function<std::string(std::size_t)>& describe) {
-  Access access = Access::Parallel;
-  std::uint64_t total = 0;
-  std::uint64_t downloaded = 0;
   for (const Transfer& transfer : transfers) {
-    access = combine(access, transfer.from->access());
-    total += transfer.from->size();
-    if (is_download(transfer)) downloaded += transfer.from->size();
     if (transfer.memory) platform::advise_huge_pages({transfer.memory, transfer.from->size()});
   }
-  // A server is the faster the more connections it has, and these need no buffers.
-  constexpr unsigned kMostConnections = 16;
-  const unsigned workers =
-      downloaded > total / 2 ? worker_count(access, kMostConnections) : worker_count(access);
-
   const std::vector<Task> tasks = plan_tasks(transfers);
-  parallel_for(tasks.size(), workers, [&](std::size_t index, Buffer& buffer) {
+  parallel_for(tasks.size(), workers_for(transfers), [&](std::size_t index, Buffer& buffer) {
     const Task& task = tasks[index];
     std::size_t at = task.first;
     with_context([&] { return describe(at); },

@@ -4,9 +4,11 @@
 
 #include <fmt/format.h>
 
+#include "io/memory.hpp"
 #include "io/parallel.hpp"
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/text.hpp"
+#include "value/views.hpp"
 
 namespace tensorkeep {
 
@@ -82,9 +84,11 @@ void SourceStorage::verify_block(Block& block, std::uint64_t begin, std::uint64_
 
 std::uint32_t SourceStorage::extend_crc(std::uint32_t crc, std::uint64_t begin,
                                         std::uint64_t end) const {
-  Buffer buffer;
+  if (begin == end) return crc;
+  const NewMemory buffer(std::min<std::uint64_t>(end - begin, step_bytes(access())));
   while (begin < end) {
-    const auto bytes = buffer.take(std::min<std::uint64_t>(end - begin, kChunkBytes));
+    const auto bytes =
+        buffer.bytes().first(std::min<std::uint64_t>(end - begin, buffer.bytes().size()));
     source_->read(position() + begin, bytes);
     crc = crc32(bytes, crc);
     begin += bytes.size();

@@ -59,9 +59,9 @@ class SavedWeights(Protocol):
 class Fill:
     """Leaves a module as `load_state_dict` would, but checks first and copies less.
 
-    Ordinary tensors are read into place. `load_state_dict` then runs, so that hooks, extra state and
-    all other tensors are handled by torch. Where code could look for a tensor that is filled already,
-    that stands in for its own saved value.
+    Ordinary tensors are read into place. `load_state_dict` then runs, so that hooks, extra state
+    and all other tensors are handled by torch. Where code could look for a tensor that is filled
+    already, that stands in for its own saved value.
     """
 
     def __init__(

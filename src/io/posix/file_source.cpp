@@ -46,12 +46,10 @@ class FileSource final : public Source {
 
  private:
   std::size_t read_some(std::uint64_t offset, std::span<std::byte> out) const override {
-    constexpr std::size_t kLargeRead = std::size_t{512} << 10;
     out = out.first(std::min(out.size(), kChunkBytes));
-    if (cache_ && access_ == Access::Latent && out.size() >= kLargeRead &&
-        !cache_->is_cached(offset, out.size())) {
+    // For a header too, since the small pages of an ordinary read would split the huge ones.
+    if (cache_ && access_ == Access::Latent && !cache_->is_cached(offset, out.size()))
       cache_->fill(offset, out.size());
-    }
     const std::size_t count = read_at(file_, offset, out, path_);
     use_.require_unchanged();
     return count;

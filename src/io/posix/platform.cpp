@@ -201,7 +201,8 @@ bool PageCache::is_cached(std::uint64_t offset, std::uint64_t size) const {
 void PageCache::fill(std::uint64_t offset, std::uint64_t size) const {
   constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older C libraries lack.
   if (!mapping_) return;
-  advise(mapping_.bytes().subspan(offset, size), kPopulateRead);
+  const std::uint64_t skip = offset % page_size();
+  ::madvise(mapping_.bytes().data() + offset - skip, size + skip, kPopulateRead);
   // A huge page is mapped whole, and would count as this process's memory.
   const std::uint64_t begin = offset - offset % kHugePage;
   const std::uint64_t end = offset + size + -(offset + size) % kHugePage;

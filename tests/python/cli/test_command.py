@@ -271,11 +271,12 @@ def on_a_terminal(*arguments, **environment):
 
 
 def test_colour_and_progress_only_on_a_terminal(path):
-    torch.save(torch.zeros(768 * MIB, dtype=torch.uint8).view(torch.float8_e5m2), path)
+    torch.save({"w": torch.zeros(256 * MIB, dtype=torch.uint8).view(torch.float8_e5m2)}, path)
     assert b"\x1b[2m" in on_a_terminal("show", path)
     assert b"\x1b" not in on_a_terminal("show", path, NO_COLOR="1")
-    assert b"\r[#" in on_a_terminal("show", path, "--stats", TENSORKEEP_THREADS="1")
-    plain = run_command("show", path, "--stats")
+    slow = "average", *[path] * 8, "-o", path.with_name("mean.pt")
+    assert b"\r[#" in on_a_terminal(*slow, TENSORKEEP_THREADS="1")
+    plain = run_command(*slow)
     assert "\x1b" not in plain.stdout and plain.stderr == ""
 
 
