@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.24)
-project(tensorkeep VERSION 0.1.0 LANGUAGES CXX)
+project(tensorkeep VERSION 0.2.0 LANGUAGES CXX)
 
 option(TENSORKEEP_COMMAND "Build the tensorkeep command" ${PROJECT_IS_TOP_LEVEL})
 option(TENSORKEEP_PYTHON "Build the Python extension" OFF)
+option(TENSORKEEP_HEADER_ONLY_FMT "Compile fmt in, as when the installed one has another C++ library" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -46,6 +47,7 @@ add_library(tensorkeep_internals INTERFACE)
 target_include_directories(tensorkeep_internals INTERFACE src)
 target_link_libraries(tensorkeep_internals INTERFACE tensorkeep_settings)
 
+include(cmake/Bundle.cmake)
 if(TENSORKEEP_COMMAND OR TENSORKEEP_PYTHON)
   add_subdirectory(cli)
 endif()

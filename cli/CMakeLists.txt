@@ -5,8 +5,13 @@ target_link_libraries(tensorkeep_commands PUBLIC tensorkeep PRIVATE tensorkeep_s
 
 if(TENSORKEEP_COMMAND)
   add_executable(tensorkeep_cli main.cpp)
-  set_target_properties(tensorkeep_cli PROPERTIES
-    OUTPUT_NAME tensorkeep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  set_target_properties(tensorkeep_cli PROPERTIES OUTPUT_NAME tensorkeep)
+  # pip puts it in PREFIX/bin, from where only a path without Python's version always leads on.
+  if(SKBUILD AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+    tensorkeep_bundle_libraries(tensorkeep_cli ${SKBUILD_DATA_DIR}/lib/tensorkeep ../lib/tensorkeep)
+  else()
+    set_target_properties(tensorkeep_cli PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  endif()
   target_compile_definitions(tensorkeep_cli PRIVATE
     TENSORKEEP_COMMAND_WITH_DRIVERS="$<$<BOOL:${TENSORKEEP_PYTHON}>:tensorkeep-with-drivers>")
   target_link_libraries(tensorkeep_cli PRIVATE tensorkeep_commands tensorkeep_settings)

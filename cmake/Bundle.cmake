@@ -1,14 +1,24 @@
-# Gives a shared module its own copies of the libraries that we link, so that it needs nothing of
-# the system but the C and C++ runtimes. A logged MLflow model takes it to other machines.
+# Gives the extension and the command their own copies of the libraries that we link, so that they
+# need nothing of the system but the C and C++ runtimes. A logged MLflow model takes the extension to
+# other machines.
 #
-# Static linking would be simpler, but Debian has no static ISA-L. Each copy gets a name of its own,
-# because the loader would take any library of the old name that is already in the process.
-function(tensorkeep_bundle_libraries target destination)
+# Static linking would be simpler, but neither Debian nor conda-forge has a static ISA-L. Each copy
+# gets a name of its own, because the loader would take any library of the old name that is already
+# in the process.
+
+# Installs the copies in `destination`, which the installed `target` reaches by `relative_path`.
+function(tensorkeep_bundle_libraries target destination relative_path)
   find_program(TENSORKEEP_PATCHELF patchelf REQUIRED)
-  set(folder ${CMAKE_CURRENT_BINARY_DIR}/libs)
+  # The same path leads there in the build folder, so the target runs before it is installed.
+  get_target_property(target_folder ${target} BINARY_DIR)
+  cmake_path(SET folder NORMALIZE ${target_folder}/${relative_path})
   file(MAKE_DIRECTORY ${folder})
   set(replacements "")
-  foreach(library ${ARGN})
+  foreach(library ${tensorkeep_libraries})
+    get_target_property(type ${library} TYPE)
+    if(type STREQUAL INTERFACE_LIBRARY)
+      continue()
+    endif()
     get_target_property(original ${library} LOCATION)
     if(NOT original MATCHES "\\.so(\\.|$)")
       continue()
@@ -20,11 +30,11 @@ function(tensorkeep_bundle_libraries target destination)
     file(COPY_FILE ${original} ${folder}/${new_name})
     execute_process(COMMAND ${TENSORKEEP_PATCHELF} --set-soname ${new_name} ${folder}/${new_name}
       COMMAND_ERROR_IS_FATAL ANY)
-    install(FILES ${folder}/${new_name} DESTINATION ${destination}/libs COMPONENT command)
+    install(FILES ${folder}/${new_name} DESTINATION ${destination} COMPONENT command)
     list(APPEND replacements --replace-needed ${old_name} ${new_name})
   endforeach()
-
-  set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN/libs" BUILD_WITH_INSTALL_RPATH ON)
+  set_target_properties(${target} PROPERTIES
+    INSTALL_RPATH "$ORIGIN/${relative_path}" BUILD_WITH_INSTALL_RPATH ON)
   if(replacements)
     add_custom_command(TARGET ${target} POST_BUILD
       COMMAND ${TENSORKEEP_PATCHELF} ${replacements} $<TARGET_FILE:${target}>)

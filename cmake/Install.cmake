@@ -11,7 +11,7 @@ endif()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tensorkeep)
 set(version_file ${PROJECT_BINARY_DIR}/tensorkeepConfigVersion.cmake)
-write_basic_package_version_file(${version_file} COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(${version_file} COMPATIBILITY SameMajorVersion)
 install(TARGETS tensorkeep EXPORT tensorkeepTargets COMPONENT library)
 install(DIRECTORY include/tensorkeep TYPE INCLUDE COMPONENT library)
 install(EXPORT tensorkeepTargets NAMESPACE tensorkeep:: DESTINATION ${package_folder} COMPONENT library)

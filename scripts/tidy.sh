@@ -2,6 +2,7 @@
 # Runs clang-tidy on every C++ file that has changed, with its headers, since it last passed.
 set -euo pipefail
 cmake -S tests/cpp -B build/tidy -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
   -DTENSORKEEP_PYTHON=ON -DTENSORKEEP_COMMAND=ON -DFUZZ=ON -DPython_EXECUTABLE="$PWD/.venv/bin/python"
 
 check() {

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(tensorkeep_examples LANGUAGES CXX)
 
-find_package(tensorkeep 0.1 REQUIRED)
+find_package(tensorkeep 0.2 REQUIRED)
 
 add_executable(infer infer.cpp)
 target_link_libraries(infer PRIVATE tensorkeep::tensorkeep)

@@ -86,7 +86,7 @@ class Builder {
   }
 
   void make(Node& node, const Dict& dict) {
-    const nb::object result = keep(node, checked(dict.ordered ? PyODict_New() : PyDict_New()));
+    const nb::object result = keep(node, dict.ordered ? ordered_dict_() : nb::dict());
     for (const auto& [key, value] : dict.pairs) {
       const nb::object built_key = build(*key);
       result[built_key] = build(*value);
@@ -193,6 +193,7 @@ class Builder {
   std::vector<nb::object> buffers_;  ///< By node id: the tensor that holds the node's storage.
   NodeSet whole_buffers_;            ///< The tensors that are just their buffer.
   nb::object make_parameter_;
+  nb::object ordered_dict_ = ordered_dict_class();
   int depth_ = 0;
 };
 

@@ -117,9 +117,9 @@ class Capturer {
     PyObject* object = value.ptr();
     if (value.is_none()) return graph_.add(None{});
     if (PyBool_Check(object)) return graph_.add(object == Py_True);
-    if (PyFloat_CheckExact(object)) return graph_.add(PyFloat_AS_DOUBLE(object));
+    if (PyFloat_CheckExact(object)) return graph_.add(PyFloat_AsDouble(object));
     // Keys, mostly. The writer finds equal strings by itself.
-    if (PyUnicode_CheckExact(object) && std::cmp_less(PyUnicode_GET_LENGTH(object), kShortString)) {
+    if (PyUnicode_CheckExact(object) && std::cmp_less(PyUnicode_GetLength(object), kShortString)) {
       std::string utf8 = to_utf8(value);
       if (utf8.size() < kShortString) return graph_.add(Text{std::move(utf8)});
     }
@@ -137,10 +137,10 @@ class Capturer {
     PyObject* object = value.ptr();
     if (PyUnicode_CheckExact(object)) return node.set(Text{to_utf8(value)});
     if (PyBytes_CheckExact(object)) {
-      return node.set(Bytes{{PyBytes_AS_STRING(object), nb::len(value)}});
+      return node.set(Bytes{{PyBytes_AsString(object), nb::len(value)}});
     }
     if (PyByteArray_CheckExact(object)) {
-      return node.set(Bytes{{PyByteArray_AS_STRING(object), nb::len(value)}, true});
+      return node.set(Bytes{{PyByteArray_AsString(object), nb::len(value)}, true});
     }
     if (PyList_CheckExact(object)) return node.set(List{visit_items(value)});
     if (PyTuple_CheckExact(object)) return node.set(Tuple{visit_items(value)});
@@ -148,7 +148,7 @@ class Capturer {
       return node.set(Set{visit_items(value), PyFrozenSet_CheckExact(object) != 0});
     }
     if (PyDict_CheckExact(object)) return node.set(Dict{visit_pairs(value.attr("items")())});
-    if (PyODict_CheckExact(object)) {
+    if (value.type().is(ordered_dict_)) {
       for (const nb::handle name : value.attr(names_.dict)) check_ordered_dict_attribute(name);
       return node.set(Dict{visit_pairs(value.attr("items")()), true, visit_attributes(value)});
     }
@@ -281,14 +281,13 @@ class Capturer {
 
   void fill_array(Node& node, const ArrayForm& form) {
     alive_.append(form.view);
-    const Py_buffer& view = *PyMemoryView_GET_BUFFER(form.view.ptr());
-    const Shape shape(view.shape, view.shape + view.ndim);
-    const bool is_fortran = PyBuffer_IsContiguous(&view, 'C') == 0;
+    const Shape shape = to_shape(nb::object(form.view.attr(names_.shape)));
+    const bool is_fortran = !is_true(form.view.attr("c_contiguous"));
     Tensor tensor{.dtype = dtype_named(form.dtype).value_or(DType::UInt8),
                   .array = form.is_numpy2 ? ArrayKind::Numpy2 : ArrayKind::Numpy1,
                   .shape = shape,
                   .strides = is_fortran ? fortran_strides(shape) : contiguous_strides(shape),
-                  .storage = borrow(std::span(static_cast<const std::byte*>(view.buf), view.len))};
+                  .storage = borrow(memory_of(form.view))};
     node.set(std::move(tensor));
   }
 
@@ -321,6 +320,7 @@ class Capturer {
   nb::handle hooks_;
   std::optional<TorchSupport> torch_;  ///< None unless torch is imported.
   TensorAttributes names_;
+  nb::object ordered_dict_ = ordered_dict_class();
   Graph graph_;
   nb::list alive_;
   ScratchMap<PyObject*, Node*> memo_;

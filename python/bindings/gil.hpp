@@ -95,11 +95,12 @@ nb::object with_memoryview(std::span<Byte> bytes, const Use& use) {
 
 /// As pickle does, this lets lone surrogates through.
 inline std::string to_utf8(nb::handle text) {
-  if (PyUnicode_Check(text.ptr()) && PyUnicode_IS_COMPACT_ASCII(text.ptr())) {
-    return {static_cast<const char*>(PyUnicode_DATA(text.ptr())), nb::len(text)};
-  }
-  const nb::object bytes = checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass"));
-  return {PyBytes_AS_STRING(bytes.ptr()), static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
+  Py_ssize_t size = 0;
+  if (const char* utf8 = PyUnicode_AsUTF8AndSize(text.ptr(), &size))
+    return {utf8, static_cast<std::size_t>(size)};
+  PyErr_Clear();
+  const nb::bytes bytes(checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "surrogatepass")));
+  return {bytes.c_str(), bytes.size()};
 }
 
 /// A name from a file as a str, whatever its bytes are.
@@ -116,9 +117,22 @@ inline std::byte* address_in(nb::handle number) {
 inline IntTuple to_tuple(const Shape& numbers) {
   const nb::object tuple = checked(PyTuple_New(std::ssize(numbers)));
   for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
+    PyTuple_SetItem(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
   }
   return nb::borrow<nb::tuple>(tuple);
+}
+
+inline nb::object ordered_dict_class() {
+  return nb::module_::import_("collections").attr("OrderedDict");
+}
+
+/// The bytes of a dense array or memoryview, whose owner must keep them where they are.
+inline std::span<std::byte> memory_of(nb::handle array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const std::span memory(static_cast<std::byte*>(view.buf), view.len);
+  PyBuffer_Release(&view);
+  return memory;
 }
 
 /// One of the exception classes in tensorkeep._errors.

@@ -46,14 +46,6 @@ class ByLayout {
   std::map<std::tuple<DType, Shape, Shape, std::string>, nb::object, std::less<>> known_;
 };
 
-std::byte* memory_of(nb::handle array) {
-  Py_buffer view;
-  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDED) != 0) throw nb::python_error();
-  auto* memory = static_cast<std::byte*>(view.buf);
-  PyBuffer_Release(&view);
-  return memory;
-}
-
 /// Reads one tensor after another, without the plan that a whole value needs.
 class TensorReader {
  public:
@@ -119,7 +111,7 @@ class Loader {
     for (auto& [node, array] : arrays_) {
       const Tensor& saved = *node->as<Tensor>();
       array = allocators.at(saved.dtype, saved.shape, saved.strides, saved.device)();
-      transfers.push_back({values_of(saved, saved.strides), memory_of(array)});
+      transfers.push_back({values_of(saved, saved.strides), memory_of(array).data()});
     }
     without_gil([&] {
       run_transfers(transfers,

@@ -51,9 +51,10 @@ struct TorchSupport {
 };
 
 inline Shape to_shape(nb::handle tuple) {
-  Shape numbers(PyTuple_GET_SIZE(tuple.ptr()));
+  Shape numbers(PyTuple_Size(tuple.ptr()));
   for (std::size_t i = 0; i < numbers.size(); ++i) {
-    numbers[i] = nb::cast<std::int64_t>(nb::handle(PyTuple_GET_ITEM(tuple.ptr(), i)));
+    numbers[i] = nb::cast<std::int64_t>(
+        nb::handle(PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(i))));
   }
   return numbers;
 }

@@ -133,7 +133,7 @@ nb::object scalar_to_python(const Node& node) {
 }
 
 void check_ordered_dict_attribute(nb::handle name) {
-  if (!PyUnicode_CheckExact(name.ptr()) || nb::hasattr(nb::handle(&PyODict_Type), name)) {
+  if (!PyUnicode_CheckExact(name.ptr()) || nb::hasattr(ordered_dict_class(), name)) {
     throw FormatError("an OrderedDict has an attribute that hides one of its methods");
   }
 }

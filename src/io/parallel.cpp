@@ -87,17 +87,16 @@ void parallel_for(std::size_t count, unsigned workers,
       if (!failure) failure = std::current_exception();
     }
   };
-  {
-    std::vector<std::jthread> helpers;
-    while (helpers.size() + 1 < std::min<std::size_t>(workers, count)) {
-      try {
-        helpers.emplace_back(work);
-      } catch (const std::system_error&) {
-        break;  // At the process's thread limit, fewer workers do the same job.
-      }
-    }
-    work();
+  const std::size_t wanted = std::min<std::size_t>(workers, count);
+  std::vector<std::thread> helpers;
+  helpers.reserve(wanted);
+  try {
+    while (helpers.size() + 1 < wanted) helpers.emplace_back(work);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // At the process's limit of threads or memory, fewer workers do the same job.
   }
+  work();
+  for (std::thread& helper : helpers) helper.join();
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -19,11 +19,15 @@ constexpr std::string_view kStyle = R"(<style>
 .tk p{margin:4px 0;color:#566373}
 .tk pre{background:#f4f6f8;padding:12px;overflow:auto;font-size:12px}
 .tk .map{position:relative;aspect-ratio:3}
-.tk .map div{position:absolute;box-sizing:border-box;border:1px solid #fff;padding:3px 5px;overflow:hidden;font-size:12px;line-height:1.2;white-space:nowrap}
+.tk .map div{position:absolute;box-sizing:border-box;border:1px solid #fff;padding:3px 5px;overflow:hidden;font-size:12px;line-height:1.2;white-space:nowrap;container-type:size}
+.tk .map span{display:block;overflow:hidden;text-overflow:ellipsis;direction:rtl;text-align:left}
+@container (max-height:28px){.tk .map b{display:none}}
+@container (max-height:14px) or (max-width:52px){.tk .map span,.tk .map b{display:none}}
 .tk .rows{overflow-x:auto}
 .tk table{border-collapse:collapse;width:100%;font-size:13px;font-variant-numeric:tabular-nums}
 .tk td,.tk th{padding:2px 8px;border-bottom:1px solid #e6eaee;text-align:right;white-space:nowrap}
 .tk td:nth-child(-n+2),.tk th:nth-child(-n+2){text-align:left}
+.tk td:first-child{white-space:normal;overflow-wrap:anywhere;min-width:16em}
 .tk .bad{background:#fde3e1}
 .tk svg{display:block;width:144px;height:22px;fill:#3b7dc4;margin-left:auto}
 </style>)";
@@ -60,7 +64,7 @@ std::string tile(const Share& share, const Box& box, const Outline& outline) {
   const std::string label = escaped(label_of(share));
   const std::string size = human_bytes(share.bytes);
   return fmt::format(
-      R"html(<div style="left:{:.2f}%;top:{:.2f}%;width:{:.2f}%;height:{:.2f}%;background:hsl({} 60% {}%)" title="{}, {} {}">{}<br><b>{}</b></div>)html",
+      R"html(<div style="left:{:.2f}%;top:{:.2f}%;width:{:.2f}%;height:{:.2f}%;background:hsl({} 60% {}%)" title="{}, {} {}"><span><bdi>{}</bdi></span><b>{}</b></div>)html",
       box.left, box.top, box.width, box.height, (210 + 137 * family) % 360, share.is_rest ? 90 : 80,
       label, size, escaped(contents_of(share)), label, size);
 }

@@ -43,7 +43,7 @@ Character take_character(std::string_view& rest) {
   }
   const std::string_view digits = rest.substr(2, kind == 'u' ? 4 : 8);
   std::uint32_t code = 0;
-  std::from_chars(digits.begin(), digits.end(), code, 16);
+  std::from_chars(digits.data(), digits.data() + digits.size(), code, 16);
   rest.remove_prefix(2 + digits.size());
   return {code, code};
 }

@@ -60,7 +60,7 @@ TEST_F(Api, ThreadsShareAFileAndAStore) {
   save(matrices(), folder() / "a.pt");
   const File file = open(folder() / "a.pt");
   Store store(folder() / "run", {.keep_last = 2});
-  std::vector<std::jthread> threads;
+  std::vector<std::thread> threads;
   for (const int i : {0, 1, 2}) {
     threads.emplace_back([&, i] {
       EXPECT_EQ(read_as<float>(tensor_at(file.root(), "w"))[i], i);
@@ -68,7 +68,7 @@ TEST_F(Api, ThreadsShareAFileAndAStore) {
       EXPECT_EQ(rows(tensor_at(store.load().root(), "w"), i, 1)[0], 1000 * i);
     });
   }
-  threads.clear();
+  for (std::thread& thread : threads) thread.join();
   store.save(3, file.graph);  // Till now, retention may have spared a higher step.
   EXPECT_EQ(store.steps().size(), 2);
 }

@@ -34,7 +34,7 @@ class CountingSource final : public Source {
 
 TEST(Workers, FollowTheCpusAndTheCap) {
   unsigned on_one_cpu = 0;
-  std::jthread([&] {
+  std::thread([&] {
     cpu_set_t one{};
     CPU_SET(::sched_getcpu(), &one);
     ::sched_setaffinity(0, sizeof one, &one);

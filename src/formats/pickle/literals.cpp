@@ -2,7 +2,12 @@
 
 #include <algorithm>
 #include <charconv>
+#include <clocale>
+#include <cstdlib>
 #include <cstring>
+#ifdef __APPLE__
+#include <xlocale.h>
+#endif
 
 #include <fmt/format.h>
 
@@ -20,8 +25,8 @@ namespace {
 std::uint32_t parse_hex(std::string_view text, std::size_t at, std::size_t digits) {
   const std::string_view field = text.substr(at, digits);
   std::uint32_t value = 0;
-  const char* end = std::from_chars(field.begin(), field.end(), value, 16).ptr;
-  if (field.size() != digits || end != field.end()) malformed(text);
+  const char* end = std::from_chars(field.data(), field.data() + field.size(), value, 16).ptr;
+  if (field.size() != digits || end != field.data() + digits) malformed(text);
   return value;
 }
 
@@ -74,10 +79,12 @@ std::optional<std::int64_t> narrow_integer(std::string_view bytes) {
 }
 
 double parse_float(std::string_view text) {
-  double value = 0;
-  if (text.empty() || std::from_chars(text.begin(), text.end(), value).ptr != text.end()) {
-    malformed(text);
-  }
+  // libc++ has no from_chars for a double, and strtod goes by the program's locale.
+  static const locale_t kPlain = ::newlocale(LC_ALL_MASK, "C", nullptr);
+  const std::string terminated(text);
+  char* end = nullptr;
+  const double value = ::strtod_l(terminated.c_str(), &end, kPlain);
+  if (text.empty() || end != terminated.c_str() + text.size()) malformed(text);
   return value;
 }
 

@@ -21,8 +21,12 @@ namespace fs = std::filesystem;
 using platform::Descriptor;
 
 std::string version_of(const struct stat& status) {
-  return fmt::format("{} {} {}.{}", status.st_ino, status.st_size, status.st_mtim.tv_sec,
-                     status.st_mtim.tv_nsec);
+#ifdef __APPLE__
+  const timespec changed = status.st_mtimespec;
+#else
+  const timespec changed = status.st_mtim;
+#endif
+  return fmt::format("{} {} {}.{}", status.st_ino, status.st_size, changed.tv_sec, changed.tv_nsec);
 }
 
 class FileSource final : public Source {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <span>
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "io/parallel.hpp"
@@ -24,6 +25,10 @@ auto checked_call(const char* action, const std::filesystem::path& path, const C
 
 /// Pipes, and some file systems, have nothing to sync and say so.
 inline void sync(const platform::Descriptor& file, const std::filesystem::path& path) {
+#ifdef F_FULLFSYNC
+  // On macOS, fsync() leaves the data in the drive's own cache. Not every file system has this.
+  if (::fcntl(file.get(), F_FULLFSYNC) == 0) return;
+#endif
   checked_call("cannot sync", path, [&] {
     return ::fsync(file.get()) == 0 || errno == EINVAL || errno == ENOSYS || errno == ENOTSUP ? 0
                                                                                               : -1;
