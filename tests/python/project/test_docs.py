@@ -1,4 +1,4 @@
-"""The manual's examples and the demo run as they are written."""
+"""The manual's examples and the demo run as they are written, and its links lead somewhere."""
 
 import re
 import subprocess
@@ -8,11 +8,12 @@ import pytest
 
 from support import ROOT
 
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if "```python" in page.read_text()
-]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = [page for page in PAGES if page.parent != ROOT or page.name == "README.md"]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def run(script, folder):
@@ -21,17 +22,36 @@ def run(script, folder):
     return result.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """As GitHub makes them: in lower case, without punctuation, and with hyphens for spaces."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", list(filter(examples_of, MANUAL)), ids=name_of)
 def test_a_pages_examples(page, tmp_path):
     script = tmp_path / "example.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    script.write_text("\n".join(examples_of(page)))
     run(script, tmp_path)
 
 
-def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", prose_of(page)):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    assert not broken
 
 
 def test_demo(tmp_path):
