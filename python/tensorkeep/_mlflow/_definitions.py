@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
 import re
 import sys
@@ -19,6 +20,8 @@ from tensorkeep._names import dotted_name, is_class, look_up
 
 DEFINITIONS = "definitions.pth"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|KEY)(_|$)", re.IGNORECASE)
+_SHORTEST_SECRET = 12
 
 
 class Definitions:
@@ -68,7 +71,22 @@ class Definitions:
                 remedy="Move it to the top level of a module, and put that in code_paths",
             ) from error
         self.imports = pickler.imports
-        return buffer.getvalue()
+        _refuse_secrets(pickled := buffer.getvalue())
+        return pickled
+
+
+def _refuse_secrets(pickled: bytes) -> None:
+    """The globals that the code uses go with it, to all who can read the model."""
+    for name, value in os.environ.items():
+        if (
+            _SECRET.search(name)
+            and len(value) >= _SHORTEST_SECRET
+            and os.fsencode(value) in pickled
+        ):
+            raise UnsavableError(
+                f"its code holds the value of {_core.printable(name)}, which would be logged",
+                remedy="Read os.environ where the value is used, and not into a global",
+            )
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

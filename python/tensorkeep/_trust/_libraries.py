@@ -6,6 +6,7 @@ from __future__ import annotations
 import collections
 import importlib
 import importlib.util
+import os
 import pathlib
 import re
 import types
@@ -34,6 +35,10 @@ _ANNOTATIONS = {**_GENERICS, "typing.Any": Any, "pathlib.Path": pathlib.Path}
 # `${name:arguments}` calls a resolver whenever it is read, and many programs register eval as one.
 _INTERPOLATION = re.compile(r"\$\{(?=([^}:$]*)([:$]))")
 _LOOK_UPS = re.compile(r"oc\.(env|select|deprecated|dict\.\w+)|env|hydra|now|python_version")
+_VARIABLE = re.compile(r"\$\{\s*(?:oc\.)?env\s*:([^,}]*)")
+_ABOUT_THE_JOB = re.compile(
+    r"(\w*_)?(DIR|HOME|PATH|ROOT|RANK|SIZE)|PWD|USER|HOSTNAME|SLURM_(JOB_ID|NNODES|NTASKS|PROCID)"
+)
 
 
 def listed_class(name: str) -> Any:
@@ -100,7 +105,7 @@ def config_recipe(cls: type[Any]) -> Recipe:
 
 
 def foreign_resolver(node: Node) -> str | None:
-    """A resolver in the text of a configuration's node that does more than look a value up."""
+    """A resolver in the text of a configuration's node that does more than look up a harmless value."""
     texts = [value.scalar for _, value in (node.state.pairs if node.state else ())]
     for text in (text for text in texts if type(text) is str):
         for name, end in _INTERPOLATION.findall(text):
@@ -108,7 +113,16 @@ def foreign_resolver(node: Node) -> str | None:
                 return "${...}"
             if end == ":" and not _LOOK_UPS.fullmatch(name.strip()):
                 return str(name.strip())
+        for variable in map(str.strip, _VARIABLE.findall(text)):
+            if _may_be_secret(variable):
+                return f"oc.env:{variable}"
     return None
+
+
+def _may_be_secret(variable: str) -> bool:
+    """Trainers log their hyperparameters, so a file must not choose what goes into them."""
+    is_spelled_out = variable.isidentifier()
+    return not is_spelled_out or (variable in os.environ and not _ABOUT_THE_JOB.fullmatch(variable))
 
 
 def annotation(name: str) -> Any:

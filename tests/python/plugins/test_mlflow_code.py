@@ -185,6 +185,7 @@ def test_an_exported_model_of_two_arguments(tmp_path):
     assert served.predict((X.numpy(), -X.numpy())).tolist() == model(X, -X).tolist()
 
 
+@pytest.mark.long
 def test_an_exported_model_with_a_librarys_output_loads_in_a_new_process(tmp_path):
     from transformers.modeling_outputs import BaseModelOutput
 
@@ -213,3 +214,10 @@ def test_columns_are_never_taken_for_the_wrong_argument(tmp_path):
         served.predict(pd.DataFrame({"x": [1.0], "mask": [0.0], "id": [7]}))
     frame = pd.DataFrame({"when": pd.to_datetime([5], unit="s").as_unit("s"), "value": [1.0]})
     assert served.predict(frame).to_numpy().tolist() == [[5, 1]]
+
+
+def test_a_secret_from_the_environment_is_not_logged(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", token := "hf_not_a_real_token")
+    with pytest.raises(tk.UnsavableError, match="HF_TOKEN") as refused:
+        flavor.save_model(local_model(shift=token), tmp_path / "model", **QUICK)
+    assert token not in str(refused.value) and not list(tmp_path.rglob("*.pth"))

@@ -144,6 +144,15 @@ def test_a_configuration_loads_in_a_process_that_has_imported_nothing(path):
     assert run_python(script, path) == "0.1 here"
 
 
+@pytest.mark.parametrize("name", ["WANDB_API_KEY", "'WANDB_API_KEY'", "${name}"])
+def test_a_file_cannot_pick_a_secret_from_the_environment(name, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "secret")
+    monkeypatch.setenv("DATA_DIR", "/data")
+    with pytest.raises(tk.UntrustedError, match="resolver"):
+        loaded(saved(OmegaConf.create({"name": "WANDB_API_KEY", "note": f"${{oc.env:{name}}}"})))
+    assert loaded(saved(OmegaConf.create({"data": "${oc.env:DATA_DIR}"}))).data == "/data"
+
+
 @pytest.mark.parametrize("text", ["${eval:1}", "a ${oc.env:A,${ eval :1}}", "${${name}:1}"])
 def test_a_resolver_that_could_run_its_text_needs_trust(text):
     data = saved(OmegaConf.create({"value": text}))
