@@ -4,14 +4,18 @@ CLANG ?= clang++-19
 VENV := .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+# Python compiles a module when it is first imported, and most never are.
+INSTALL := $(PIP) install --no-compile
+PYTEST := $(BIN)/python -m pytest -q --numprocesses 2
 export PATH := $(BIN):$(PATH)
 
 CXX_FILES := $(shell find include src bench cli examples fuzz python/bindings tests -name '*.[ch]pp')
 PACKAGE_FILES := $(filter-out tests/% bench/% fuzz/% examples/%,$(CXX_FILES)) $(shell find python/tensorkeep -type f -not -name '*.py[ci]') \
 	pyproject.toml CMakeLists.txt cli/CMakeLists.txt python/bindings/CMakeLists.txt $(wildcard cmake/*)
 
-.PHONY: install demo test sanitized test-cpp test-threads test-fuzz test-python test-vision \
-	test-gpu test-release fuzz wheel lint format bench clean
+.PHONY: install demo test test-cpp test-python test-long test-python-long sanitized test-sanitized \
+	test-threads test-fuzz test-vision test-gpu test-aarch64 test-release fuzz wheel lint format \
+	bench clean
 .DELETE_ON_ERROR:
 
 install: $(VENV)/.installed
@@ -19,14 +23,23 @@ install: $(VENV)/.installed
 demo: install $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: test-cpp test-fuzz test-python test-vision
+test: test-cpp test-python
+
+test-long: test-sanitized test-threads test-fuzz test-python-long test-vision
+
+test-cpp: install
+	scripts/system-packages.sh libgtest-dev
+	cmake --install build/wheel --component library --prefix build/prefix >/dev/null
+	cmake -S tests/cpp -B build/tests -G Ninja --log-level=WARNING -DINSTALLED=$(abspath build/prefix)
+	cmake --build build/tests
+	ctest --test-dir build/tests --parallel 2 --output-on-failure
 
 sanitized: $(VENV)/.clang
 	cmake -S tests/cpp -B build/sanitize -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER=$(CLANG) \
 		-DSANITIZE=address,undefined -DFUZZ=ON
 	cmake --build build/sanitize
 
-test-cpp: sanitized
+test-sanitized: sanitized
 	ctest --test-dir build/sanitize --parallel 2 --output-on-failure
 
 test-threads: $(VENV)/.clang
@@ -45,17 +58,24 @@ build/fuzz/seeds: fuzz/seeds.py tests/python/zoo.py | install $(VENV)/.test
 	$(BIN)/python fuzz/seeds.py $@
 	touch $@
 
-wheel: install
-	$(PIP) install -r requirements/release.txt
-	rm -f dist/*.whl
-	auditwheel repair --wheel-dir dist build/dist/*.whl
+wheel: $(VENV)/.base
+	$(INSTALL) -r requirements/release.txt
+	scripts/build-wheels.sh
 
-test-release: test-threads wheel
+test-aarch64: $(VENV)/.base
+	scripts/test-aarch64.sh
+
+test-release: test-aarch64 wheel
 	scripts/test-release.sh
 
 test-python: install $(VENV)/.test
 	scripts/install-s3-server.sh
-	$(BIN)/python -m pytest -q $(PYTEST_ARGS)
+	$(PYTEST) --dist worksteal -m 'not long' $(PYTEST_ARGS)
+
+# A file stays with one process, since some share a build folder or a job among their tests.
+test-python-long: install $(VENV)/.test
+	scripts/install-s3-server.sh
+	$(PYTEST) --dist loadfile -m long $(PYTEST_ARGS)
 
 test-vision: install
 	scripts/test-vision.sh
@@ -92,7 +112,7 @@ test-gpu: $(PACKAGE)
 
 bench: $(PACKAGE)
 ifndef WHEEL
-	$(PIP) install -r requirements/bench.txt
+	$(INSTALL) -r requirements/bench.txt
 	scripts/install-s3-server.sh
 endif
 	$(RUN) bench/run.py $(BENCH_ARGS)
@@ -104,7 +124,7 @@ $(VENV)/.base: scripts/system-packages.sh requirements/base.txt
 	scripts/system-packages.sh
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	scripts/install-torch.sh $(BIN)/python
-	$(PIP) install -r requirements/base.txt
+	$(INSTALL) -r requirements/base.txt
 	touch $@
 
 # libFuzzer comes with Clang alone.
@@ -113,11 +133,11 @@ $(VENV)/.clang: $(VENV)/.base
 	touch $@
 
 $(VENV)/.demo: $(VENV)/.base requirements/demo.txt
-	$(PIP) install -r requirements/demo.txt
+	$(INSTALL) -r requirements/demo.txt
 	touch $@
 
 $(VENV)/.test: $(VENV)/.base requirements/demo.txt requirements/test.txt
-	$(PIP) install -r requirements/test.txt
+	$(INSTALL) -r requirements/test.txt
 	touch $@
 
 # The tests run against a wheel, as users do. The build folder is kept, so this is incremental.

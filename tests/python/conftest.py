@@ -17,6 +17,8 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     MLFLOW_DISABLE_TELEMETRY="true",
 )
+# Tests run side by side, where threads that spin as they wait would slow each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture

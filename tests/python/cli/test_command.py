@@ -280,6 +280,7 @@ def test_colour_and_progress_only_on_a_terminal(path):
     assert "\x1b" not in plain.stdout and plain.stderr == ""
 
 
+@pytest.mark.long
 def test_memory_is_bounded_on_a_large_file(path, other):
     # Pages of zeros that are only read take no memory.
     def zeros(count):

@@ -37,6 +37,7 @@ def test_urls_are_read_and_written(s3, url, path, interface):
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
+@pytest.mark.long
 def test_showing_a_gibibyte_fetches_little(s3, url, suffix):
     value = {f"w{i}": torch.zeros(1).expand(1 << 21).contiguous() for i in range(128)}
     tk.save(value, url + suffix, storage_options=s3.options)

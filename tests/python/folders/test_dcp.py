@@ -41,6 +41,7 @@ WRITERS = pytest.mark.parametrize("writer", [dcp, stock], ids=["ours", "stock"])
 
 
 @pytest.mark.parametrize("where", ["local", "s3"])
+@pytest.mark.long
 def test_four_ranks_save_one_dies_and_fewer_resume(where, tmp_path, request):
     checkpoint, options, files = tmp_path / "checkpoint", None, os.listdir
     if where == "s3":

@@ -290,6 +290,7 @@ class TestScale:
             torch.cat(torch.load(path, mmap=True, weights_only=False)), torch.arange(66_000.0)
         )
 
+    @pytest.mark.long
     def test_a_storage_over_4_gib(self, path):
         size = 2**32 + 5
         # Untouched pages take no memory, so only the ends are set.

@@ -22,6 +22,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("name", ["value.pt", "value.safetensors"])
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.long
 def test_extra_memory(view, name, tmp_path):
     tensor, path, results = VIEWS[view](torch.rand(8192, 16384)), tmp_path / name, []
     saving = peak_growth(lambda: tk.save(tensor, path))

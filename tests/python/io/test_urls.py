@@ -86,6 +86,7 @@ def test_a_folder_of_shards_loads(s3, url, path, tmp_path):
 
 
 @SUFFIXES
+@pytest.mark.long
 def test_a_gibibyte_takes_little_extra_memory(s3, url, suffix):
     script = """
         import json, sys, s3fs, torch, tensorkeep as tk
@@ -324,9 +325,9 @@ def test_a_save_whose_body_never_comes_leaves_the_old_object(s3, url):
 
 
 @pytest.mark.parametrize("name", ["w.pt", "w.safetensors", "shards"])
-def test_load_into_fetches_each_byte_once(name, s3, proxy):
+def test_load_into_fetches_each_byte_once(name, s3, url, proxy):
     source, target = (nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(3))) for _ in range(2))
-    url = f"s3://bucket/{uuid.uuid4().hex}/{name}"
+    url += f"/{name}"
     size = "10MB" if name == "shards" else None
     tk.save(source.state_dict(), url, max_shard_size=size, storage_options=s3.options)
     tk.load_into(target, url, storage_options=proxy.options)

@@ -95,6 +95,7 @@ def train_with_trainer(model, folder):
         (transformers.BertForMaskedLM, "google-bert/bert-base-uncased"),
     ],
 )
+@pytest.mark.long
 def test_a_trainer_s_checkpoint_needs_no_argument_and_no_second_copy(cls, name, train, tmp_path):
     # Made anew, or transformers would save BERT's layer norms under their old names.
     published = pretrained(cls, name)

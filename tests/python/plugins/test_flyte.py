@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import pathlib
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -182,7 +183,7 @@ def test_awkward_hyperparameters_and_an_empty_module(engine):
         (Net | Other, Other),
         (tk.StateDict, lambda: trained()[1].state_dict()),
     ],
-    ids=str,
+    ids=lambda value: re.sub(" at 0x\\w+", "", str(value)),
 )
 def test_annotations(engine, annotation, make):
     value = make()

@@ -12,6 +12,8 @@ from containers import Flyte2Cluster, FlytekitCluster, start
 from servers import model_server
 from support import pretrained, unavailable
 
+pytestmark = pytest.mark.long
+
 ENGINES = pytest.mark.parametrize("engine", [FlytekitCluster, Flyte2Cluster])
 
 SMALL = {

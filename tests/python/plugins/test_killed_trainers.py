@@ -9,6 +9,8 @@ import transformers
 
 from support import HERE, child_environment, pretrained
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("where", ["folder", "s3"])
 @pytest.mark.parametrize("host", ["trainer", "lightning"])

@@ -87,6 +87,7 @@ def test_its_folders_are_the_stock_ones_with_checksums(tmp_path):
 
 @WHERE
 @pytest.mark.parametrize("make", [gpt2, lora, mixtral, Plain])
+@pytest.mark.long
 def test_it_resumes_if_there_is_anything_to_resume_from(tmp_path, make, where):
     trained(tmp_path / "run", make, where=where, resume="auto", options={"callbacks": [Stop()]})
     resumed = trained(tmp_path / "run", make, where=where, resume="auto")
@@ -113,6 +114,7 @@ def test_a_run_in_folders_goes_on_in_a_store(tmp_path):
 
 @WHERE
 @pytest.mark.parametrize("make", [gpt2, lora])
+@pytest.mark.long
 def test_the_limit_spares_the_best_which_is_loaded_at_the_end(tmp_path, where, make):
     # The highest loss counts as the best, so that it is the first.
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
@@ -218,6 +220,7 @@ def test_the_mixin_and_modes_that_are_refused(tmp_path):
         trained(tmp_path, save_only_model=True, resume="auto")
 
 
+@pytest.mark.long
 def test_two_ranks_resume(tmp_path):
     (script := tmp_path / "job.py").write_text("""
 import os, sys, transformers

@@ -14,6 +14,8 @@ import tensorkeep as tk
 import zoo
 from support import ROOT, flip_bit, record_offset, unavailable
 
+pytestmark = pytest.mark.long
+
 CMAKE = pathlib.Path(sys.executable).with_name("cmake")
 PREFIX, BUILD = ROOT / "build" / "prefix", ROOT / "build" / "consumer"
 PAGES = ["README.md", "docs/cpp.md"]

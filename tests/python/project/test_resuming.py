@@ -4,8 +4,12 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 import tensorkeep as tk
 from support import ROOT, child_environment
+
+pytestmark = pytest.mark.long
 
 # The ranks meet in a file, since torchrun would listen on every interface.
 RANK = f"""

@@ -140,6 +140,7 @@ def test_commands_take_a_bucket(s3, url, tmp_path):
     assert command(s3, "verify", url).returncode == 0
 
 
+@pytest.mark.long
 def test_four_processes_that_are_killed_and_cut_off_lose_no_committed_step(
     s3, url, proxy, tmp_path
 ):

@@ -21,6 +21,7 @@ def loaded(**options):
 
 
 @pytest.mark.parametrize("where", ["local", "s3"])
+@pytest.mark.long
 def test_four_ranks_save_and_two_resume(where, folder, tmp_path, request):
     options, reference = None, tmp_path / "reference.pt"
     if where == "s3":
