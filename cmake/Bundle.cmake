@@ -2,12 +2,11 @@
 # need nothing of the system but the C and C++ runtimes. A logged MLflow model takes the extension to
 # other machines.
 #
-# Static linking would be simpler, but neither Debian nor conda-forge has a static ISA-L. Each copy
-# gets a name of its own, because the loader would take any library of the old name that is already
-# in the process.
+# Static linking would be simpler, but neither Debian nor conda-forge has a static ISA-L.
 
 # Installs the copies in `destination`, which the installed `target` reaches by `relative_path`.
-function(tensorkeep_bundle_libraries target destination relative_path)
+# Their names start with `prefix` in place of "lib".
+function(tensorkeep_bundle_libraries target destination relative_path prefix)
   find_program(TENSORKEEP_PATCHELF patchelf REQUIRED)
   # The same path leads there in the build folder, so the target runs before it is installed.
   get_target_property(target_folder ${target} BINARY_DIR)
@@ -26,7 +25,7 @@ function(tensorkeep_bundle_libraries target destination relative_path)
     file(REAL_PATH ${original} original)
     execute_process(COMMAND ${TENSORKEEP_PATCHELF} --print-soname ${original}
       OUTPUT_VARIABLE old_name OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-    string(REGEX REPLACE "^lib" "libtensorkeep-" new_name ${old_name})
+    string(REGEX REPLACE "^lib" ${prefix} new_name ${old_name})
     file(COPY_FILE ${original} ${folder}/${new_name})
     execute_process(COMMAND ${TENSORKEEP_PATCHELF} --set-soname ${new_name} ${folder}/${new_name}
       COMMAND_ERROR_IS_FATAL ANY)
@@ -35,6 +34,9 @@ function(tensorkeep_bundle_libraries target destination relative_path)
   endforeach()
   set_target_properties(${target} PROPERTIES
     INSTALL_RPATH "$ORIGIN/${relative_path}" BUILD_WITH_INSTALL_RPATH ON)
+  # Some compilers add a path of their own, which means nothing on another machine.
+  add_custom_command(TARGET ${target} POST_BUILD VERBATIM
+    COMMAND ${TENSORKEEP_PATCHELF} --set-rpath "$ORIGIN/${relative_path}" $<TARGET_FILE:${target}>)
   if(replacements)
     add_custom_command(TARGET ${target} POST_BUILD
       COMMAND ${TENSORKEEP_PATCHELF} ${replacements} $<TARGET_FILE:${target}>)

@@ -13,19 +13,24 @@ smoke() {
   (cd "$(mktemp -d -p "$scratch")" && "$1" "$root/tests/release/smoke.py" "$root/tests/fixtures/dcp-v1")
 }
 
-# In an environment of its own, which has no torch.
+# Usage: install_and_run NAME PIP_ARGUMENT... In an environment of its own, which has no torch.
 install_and_run() {
-  .venv/bin/python -m venv "$scratch/$1"
-  (cd "$scratch" && "$1/bin/python" "${pip[@]}" "$2")
+  "${base_python:-.venv/bin/python}" -m venv "$scratch/$1"
+  (cd "$scratch" && "$1/bin/python" "${pip[@]}" "${@:2}")
   smoke "$scratch/$1/bin/python"
 }
 
-check_wheel() {
-  install_and_run wheel "$root"/dist/*manylinux*.whl
-  local binaries outside
-  mapfile -t binaries < <(find "$scratch"/wheel/lib -type f \( -name '_core*.so' -o -name tensorkeep \))
-  outside=$(ldd "${binaries[@]}" | grep -E 'lib(hwy|isal|xxhash|zstd|fmt)' | grep -v tensorkeep.libs || true)
-  [ -z "$outside" ] || { echo "The wheel needs $outside" >&2; return 1; }
+check_wheels() {
+  local version base_python outside
+  for version in 3.11 3.12 3.13 3.14; do
+    conda_environment ".venv-python$version" "python=$version" pip
+    base_python=.venv-python$version/bin/python
+    install_and_run "$version" --no-index --find-links "$root/dist" tensorkeep
+    outside=$(ldd "$scratch/$version"/{bin/tensorkeep,lib/python3.??/site-packages/tensorkeep/_core*.so} |
+      grep -E 'lib(hwy|isal|xxhash|z|zstd|fmt)\.' | grep -v "=> $scratch" || true)
+    [ -z "$outside" ] || { echo "The wheel needs $outside" >&2; return 1; }
+  done
+  .venv/bin/abi3audit --strict dist/*abi3*.whl
 }
 
 check_sdist() {
@@ -45,7 +50,7 @@ check_oldest_torch() {
   version=$(.venv/bin/python -c 'import sys; print(*sys.version_info[:2], sep=".")')
   conda_environment .venv-oldest "python=$version" pip 'pytorch-cpu=2.4' numpy cloudpickle hypothesis \
     pytest safetensors
-  $python "${pip[@]}" --force-reinstall --no-deps --no-index dist/*manylinux*.whl
+  $python "${pip[@]}" --force-reinstall --no-deps --no-index --find-links dist tensorkeep
   smoke "$root/$python"
   # The cases that are left out cannot be made with this torch, or need other packages.
   local newer='uint16 or uint32 or uint64 or jagged or hook or crcs or compute_offsets or outside_its_memory'
@@ -55,7 +60,7 @@ check_oldest_torch() {
     tests/python/model/test_{checkpoint,modules}.py tests/python/trust/test_trust.py
 }
 
-[ $# -gt 0 ] || set -- wheel sdist git missing_library oldest_torch
+[ $# -gt 0 ] || set -- wheels sdist git missing_library oldest_torch
 for check; do
   "check_$check"
   echo "$check: passed"

@@ -10,7 +10,8 @@ target_link_libraries(_core PRIVATE tensorkeep_commands tensorkeep_internals)
 target_precompile_headers(_core PRIVATE gil.hpp)
 install(TARGETS _core LIBRARY DESTINATION tensorkeep COMPONENT command)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-  tensorkeep_bundle_libraries(_core tensorkeep/libs libs)
+  # Under their own names, the loader would take any that are already in the process.
+  tensorkeep_bundle_libraries(_core tensorkeep/libs libs libtensorkeep-)
 endif()
 
 nanobind_add_stub(core_stub MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)

@@ -4,6 +4,7 @@
 #include <array>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "formats/lookalikes.hpp"
 #include "formats/numpy/numpy.hpp"
@@ -52,10 +53,11 @@ File read_unsigned_pickle(const SourcePtr& source, std::string_view head) {
   try {
     return read_pickle_stream(source, {});
   } catch (const Error&) {
+    const std::string_view first = head.substr(0, 8);
     throw FormatError(
         fmt::format("it is not a checkpoint: it is not a torch file, safetensors or a pickle, and "
                     "starts with the bytes {:02x}",
-                    fmt::join(std::as_bytes(std::span(head.substr(0, 8))), " ")));
+                    fmt::join(std::vector<std::uint8_t>(first.begin(), first.end()), " ")));
   }
 }
 
