@@ -7,8 +7,8 @@
 
 #include "tensorkeep/value.hpp"
 
-// The layout of Python's tk.Checkpoint, which docs/files.md specifies. Nodes that are passed in
-// must belong to the same graph.
+// The layout of Python's tk.Checkpoint, which docs/formats/checkpoint.md specifies. Nodes that are
+// passed in must belong to the same graph.
 namespace tensorkeep {
 
 /// The keys of its state dicts, which no hyperparameter may take.

@@ -7,7 +7,7 @@
 #include "tensorkeep/file.hpp"
 #include "tensorkeep/select.hpp"
 
-// What `tensorkeep convert` and `average` do. docs/command.md has the details.
+// What `tensorkeep convert` and `average` do. docs/inspecting.md has the details.
 namespace tensorkeep {
 
 /// The steps of a conversion, in the order in which they are taken.

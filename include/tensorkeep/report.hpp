@@ -8,7 +8,7 @@
 #include "tensorkeep/inspect.hpp"
 
 // What the command prints, as text, HTML and JSON. Whatever comes from a file stays text in each.
-// docs/command.md lists the fields of the JSON.
+// docs/reference.md lists the fields of the JSON.
 namespace tensorkeep {
 
 /// Adds colour, or does not.

@@ -1,4 +1,4 @@
-"""What the command does, as functions. docs/command.md lists the fields of their results."""
+"""What the command does, as functions. docs/reference.md lists the fields of their results."""
 
 from __future__ import annotations
 

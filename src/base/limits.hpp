@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
-// What tensorkeep refuses to go past, in a load and so also in a save. docs/files.md lists these
-// for users.
+// What tensorkeep refuses to go past, in a load and so also in a save. docs/reference.md lists
+// these for users.
 namespace tensorkeep::limits {
 
 /// Levels of containers and objects. Python's own pickler stops near 1,000.

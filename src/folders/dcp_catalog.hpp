@@ -9,7 +9,8 @@
 #include "tensorkeep/tensor.hpp"
 
 // The .metadata of a torch.distributed.checkpoint folder, which says what is where. Ours is JSON,
-// specified in docs/distributed.md. The stock writer's is a pickle, which is parsed as data.
+// specified in docs/formats/distributed.md. The stock writer's is a pickle, which is parsed as
+// data.
 
 namespace tensorkeep::dcp {
 

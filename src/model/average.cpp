@@ -42,7 +42,8 @@ class MeanStorage final : public Storage {
   }
 
   void read(std::uint64_t offset, std::span<std::byte> out) const override {
-    const std::uint64_t step = step_bytes(access()) / sizeof(float);
+    constexpr std::size_t kMostNumbers = 512 << 10;
+    const std::uint64_t step = std::min(step_bytes(access()) / sizeof(float), kMostNumbers);
     const std::uint64_t width = info(dtype_).size;
     std::vector<double> sums;
     std::vector<std::byte> bytes;

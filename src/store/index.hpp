@@ -13,7 +13,7 @@
 #include "tensorkeep/store.hpp"
 
 // The list of a store's steps and packs, of which every change makes a new copy.
-// docs/store-format.md specifies its bytes.
+// docs/formats/store.md specifies its bytes.
 namespace tensorkeep::store {
 
 using Hash = std::array<std::uint64_t, 2>;

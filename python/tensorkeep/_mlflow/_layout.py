@@ -1,4 +1,4 @@
-"""The names in a model's folder. docs/mlflow.md says what each holds."""
+"""The names in a model's folder. docs/formats/mlflow.md says what each holds."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The files from which a logged module is rebuilt. docs/mlflow.md describes them."""
+"""The files from which a logged module is rebuilt. docs/formats/mlflow.md describes them."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ def map_tensors(
         if (key := id(item)) in copies:
             return copies[key]
         if isinstance(item, Tensor):
-            result = function(item)
+            result: Any = function(item)
         elif isinstance(item, (dict, list)):
             # copy.copy keeps the type, and a state dict's _metadata.
             copies[key] = result = copy.copy(item)

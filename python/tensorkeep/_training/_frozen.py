@@ -29,7 +29,7 @@ def split(module: nn.Module, optimizers: Iterable[Any]) -> tuple[Any, str]:
     state = module.state_dict()
     for name in frozen:
         del state[name]
-    tensors = list(frozen.values())
+    tensors: list[Tensor] = list(frozen.values())
     watch, known = _known.get(module, (None, ""))
     if not watch or list(map(id, watch.tensors)) != list(map(id, tensors)) or watch.have_changed():
         known = digest(tensors)

@@ -16,7 +16,7 @@ from tensorkeep._training._holders import MODULE, STATE
 def states_and_notes(
     given: Mapping[str, Any], trainable_only: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields of a Checkpoint, and its `notes`, which docs/files.md describes."""
+    """The fields of a Checkpoint, and its `notes`, which docs/formats/checkpoint.md describes."""
     live = {k: v for k, v in given.items() if k == STATE or not isinstance(v, Mapping)}
     holders = [pair for field, value in live.items() for pair in _holders.walk(value, (field,))]
     fields = dict(given) | {k: _holders.state_of(value, (k,)) for k, value in live.items()}

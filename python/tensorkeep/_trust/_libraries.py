@@ -105,7 +105,7 @@ def config_recipe(cls: type[Any]) -> Recipe:
 
 
 def foreign_resolver(node: Node) -> str | None:
-    """A resolver in the text of a configuration's node that does more than look up a harmless value."""
+    """A resolver in a configuration's node that does more than look up a harmless value."""
     texts = [value.scalar for _, value in (node.state.pairs if node.state else ())]
     for text in (text for text in texts if type(text) is str):
         for name, end in _INTERPOLATION.findall(text):

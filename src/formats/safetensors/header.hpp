@@ -8,7 +8,8 @@
 #include "formats/registry.hpp"
 #include "io/checksum.hpp"
 
-// The JSON at the start of a safetensors file. docs/files.md specifies what we add to it.
+// The JSON at the start of a safetensors file. docs/formats/safetensors.md specifies what we add to
+// it.
 namespace tensorkeep::safetensors {
 
 constexpr std::string_view kMetadataKey = "__metadata__";

@@ -7,7 +7,7 @@
 #include "io/checksum.hpp"
 
 // The record in which our zips list a checksum for each block of their large records, so that part
-// of one can be verified. docs/files.md specifies it.
+// of one can be verified. docs/formats/torch-zip.md specifies it.
 namespace tensorkeep {
 
 constexpr std::string_view kChecksumRecord = ".tensorkeep/checksums";

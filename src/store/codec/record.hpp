@@ -5,7 +5,7 @@
 
 #include "store/codec/words.hpp"
 
-// A chunk as a record, by whichever codec suits it. docs/store-format.md specifies the bytes.
+// A chunk as a record, by whichever codec suits it. docs/formats/store.md specifies the bytes.
 namespace tensorkeep::store {
 
 /// The time that it takes to decode a record, in units of which a dense difference takes this many.

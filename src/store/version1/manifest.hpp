@@ -8,7 +8,7 @@
 #include "store/codec/words.hpp"
 #include "tensorkeep/store.hpp"
 
-// What one step of version 1 is made of. docs/store-format.md specifies its bytes.
+// What one step of version 1 is made of. docs/formats/store.md specifies its bytes.
 namespace tensorkeep::store::version1 {
 
 /// A record in a pack.
