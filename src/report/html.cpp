@@ -20,7 +20,8 @@ constexpr std::string_view kStyle = R"(<style>
 .tk pre{background:#f4f6f8;padding:12px;overflow:auto;font-size:12px}
 .tk .map{position:relative;aspect-ratio:3}
 .tk .map div{position:absolute;box-sizing:border-box;border:1px solid #fff;padding:3px 5px;overflow:hidden;font-size:12px;line-height:1.2;white-space:nowrap;container-type:size}
-.tk .map span{display:block;overflow:hidden;text-overflow:ellipsis;direction:rtl;text-align:left}
+.tk .map span{display:block;white-space:normal;overflow-wrap:anywhere}
+@container (max-height:44px) or ((max-height:76px) and (max-width:150px)){.tk .map span{white-space:nowrap;overflow:hidden;text-overflow:ellipsis;direction:rtl;text-align:left}.tk .map wbr{display:none}}
 @container (max-height:28px){.tk .map b{display:none}}
 @container (max-height:14px) or (max-width:52px){.tk .map span,.tk .map b{display:none}}
 .tk .rows{overflow-x:auto}
@@ -48,6 +49,13 @@ std::string escaped(std::string_view text) {
   return out;
 }
 
+/// escaped(), and free to break after each dot.
+std::string breakable(std::string_view path) {
+  std::string out;
+  for (const char letter : escaped(path)) (out += letter) += letter == '.' ? "<wbr>" : "";
+  return out;
+}
+
 /// In percent of the map's width and height.
 struct Box {
   double left;
@@ -66,7 +74,7 @@ std::string tile(const Share& share, const Box& box, const Outline& outline) {
   return fmt::format(
       R"html(<div style="left:{:.2f}%;top:{:.2f}%;width:{:.2f}%;height:{:.2f}%;background:hsl({} 60% {}%)" title="{}, {} {}"><span><bdi>{}</bdi></span><b>{}</b></div>)html",
       box.left, box.top, box.width, box.height, (210 + 137 * family) % 360, share.is_rest ? 90 : 80,
-      label, size, escaped(contents_of(share)), label, size);
+      label, size, escaped(contents_of(share)), breakable(label_of(share)), size);
 }
 
 // Halves the shares by weight, and the box across its longer side.
@@ -128,7 +136,10 @@ std::string statistics_table(Node& root) {
   out += "<th>from min to max</th></tr>\n";
   for (std::size_t i = 0; i < all.size(); ++i) {
     out += is_bad(all[i]) ? R"(<tr class="bad">)" : "<tr>";
-    for (const std::string& cell : rows[i + 1]) out += fmt::format("<td>{}</td>", escaped(cell));
+    const Row& row = rows[i + 1];
+    out += fmt::format("<td>{}</td>", breakable(row.front()));
+    for (const std::string& cell : std::span(row).subspan(1))
+      out += fmt::format("<td>{}</td>", escaped(cell));
     out += fmt::format("<td>{}</td></tr>\n", histogram(all[i]));
   }
   out += "</table></div>";
