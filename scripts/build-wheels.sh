@@ -4,14 +4,19 @@
 set -euo pipefail
 . scripts/conda.sh
 
-# Later builds of Highway need a newer libgcc than those systems have.
 conda_environment .venv-toolchain gxx_linux-64=14 sysroot_linux-64=2.28 \
-  cli11 fmt isa-l libhwy=1.0 nlohmann_json xxhash zlib zstd
+  cli11 fmt isa-l nlohmann_json xxhash zlib zstd
 toolchain=$PWD/.venv-toolchain
 export CXX=$toolchain/bin/x86_64-conda-linux-gnu-g++
 # The C++ library of those systems is too old, so ours is linked in, and hidden from torch's.
-export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL"
+export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL -Wl,-rpath-link,$toolchain/lib"
 export CMAKE_ARGS="-DCMAKE_PREFIX_PATH=$toolchain -DTENSORKEEP_HEADER_ONLY_FMT=ON"
+
+# conda-forge's Highway needs a newer libgcc than those systems have, and Debian 12's does not.
+mkdir -p build/portable-include
+ln -sfn /usr/include/hwy build/portable-include/hwy
+CMAKE_ARGS+=" -DTENSORKEEP_hwy_INCLUDE_DIR=$PWD/build/portable-include"
+CMAKE_ARGS+=" -DTENSORKEEP_hwy_LIBRARY=/usr/lib/x86_64-linux-gnu/libhwy.so"
 
 # Both Pythons use the same build tools, or else the second would compile the core again.
 tools=$PWD/build/portable-tools
