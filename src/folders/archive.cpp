@@ -47,8 +47,7 @@ SourcePtr open_member(const ZipReader& zip, const ZipReader::Record& record, boo
   if (!verify || starts_as_torch_zip(head_of(*source))) {
     is_verified = false;
   } else {
-    const Transfer check{content};
-    run_transfers({&check, 1}, [&](std::size_t) { return in_quotes(record.name); });
+    run_transfer({content}, [&] { return in_quotes(record.name); });
   }
   return source;
 }
@@ -160,9 +159,7 @@ void add_unopened(const ArchiveMembers& members, const std::set<std::string>& op
   for (const auto& [name, member] : members) {
     if (opened.contains(name)) continue;
     file.unused.push_back({name, deferred_check([name, member] {
-                             const Transfer check{member.content()};
-                             run_transfers({&check, 1},
-                                           [&](std::size_t) { return in_quotes(name); });
+                             run_transfer({member.content()}, [&] { return in_quotes(name); });
                              check_if_checkpoint(name, member);
                            })});
   }

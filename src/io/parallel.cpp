@@ -25,7 +25,7 @@ thread_local InterruptScope* current_scope = nullptr;
 std::span<std::byte> Buffer::take(std::size_t size) {
   if (size > memory_.get_deleter().size) {
     std::size_t capacity = std::max(size, 2 * memory_.get_deleter().size);
-    // Linux aligns a mapping to huge pages only if it is made of whole ones. A direct read into
+    // Linux aligns a mapping to huge pages only if it is made of whole ones. A direct write from
     // small pages is split into many requests.
     constexpr std::size_t kHugePage = std::size_t{2} << 20;
     if (capacity > kHugePage) capacity += -capacity % kHugePage;

@@ -35,7 +35,7 @@ bool have_same_elements(const Tensor& a, const Tensor& b) {
     if (std::memcmp(bytes.data(), other_bytes.data(), bytes.size()) != 0) differs = true;
   };
   const Transfer transfer{.from = cast(row_major(a), a.dtype, common), .consumer = compare};
-  run_transfers({&transfer, 1}, [](std::size_t) { return "a tied tensor"; });
+  run_transfer(transfer, [] { return "a tied tensor"; });
   others->verify();
   return !differs;
 }

@@ -14,8 +14,7 @@
 // 1. The store is what the index with the highest number says. A commit creates the next number,
 //    and only if it is absent, so commits have one order and each builds on the one before.
 // 2. An index is removed only once there is one kKeptIndexes above it. A client that has stalled
-// may
-//    create a number that was removed, so nobody believes an index that is so far behind.
+//    may create a number that was removed, so nobody believes an index that is so far behind.
 // 3. Every pack that an index names was whole before that index was created.
 // 4. An index names only packs that the one before it names, and new ones that its own writer made
 //    and that were not born before the fence. So a pack that has been dropped, or that is behind

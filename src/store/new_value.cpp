@@ -13,7 +13,7 @@ NewValue flatten(const Graph& graph) {
   Graph copy;
   Node& root = checked_copy(graph, copy);
   const std::vector<StorageUse> uses = without_arrays(compact(root));
-  TorchPickle pickle = write_torch_pickle(root, uses);
+  const TorchPickle pickle = write_torch_pickle(root, uses);
   std::unordered_map<const Storage*, std::uint64_t> names;
   for (const auto& [path, node] : as_unsavable([&] { return named_tensors(root); }))
     names.try_emplace(node->as<Tensor>()->storage.get(), hash_of(path)[0]);

@@ -30,7 +30,7 @@ class Writer {
                 const IsLater& is_later = {});
 
   /// The two halves of that, for parts that come from several processes. A part that is
-  /// `self_contained` shares nothing with earlier steps, so no pruning can make it Outdated.
+  /// self-contained shares nothing with earlier steps, so no pruning can make it Outdated.
   WrittenPart write(const Index& index, const std::string& name, const NewValue& value,
                     bool is_self_contained);
   IndexPtr commit(const IndexPtr& index, Step step, const PackInfos& packs,

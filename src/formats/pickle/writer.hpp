@@ -37,7 +37,7 @@ class PickleWriter {
   void boolean(bool value) { op(value ? Op::NewTrue : Op::NewFalse); }
   void integer(std::int64_t value);
   void integers(const Shape& values);
-  /// These three are remembered by content, so they must outlive the writer.
+  /// These three are remembered or borrowed, so they must outlive the writer and dump()'s result.
   void text(std::string_view utf8);
   void name(std::string_view module, std::string_view qualname);
   void bytes(std::string_view data);
