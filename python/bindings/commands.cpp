@@ -55,8 +55,11 @@ void bind_reading_commands(nb::module_& module) {
       },
       "root"_a, "options"_a, released);
   module.def(
-      "render_html", [](const Value& root) { return render_html(root.document->file); }, "root"_a,
-      released);
+      "render_html",
+      [](const Value& root, bool with_statistics) {
+        return render_html(root.document->file, with_statistics);
+      },
+      "root"_a, "with_statistics"_a = true, released);
   module.def(
       "render_html_page",
       [](const Value& root, const std::string& title) {

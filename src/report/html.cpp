@@ -21,7 +21,7 @@ constexpr std::string_view kStyle = R"(<style>
 .tk .map{position:relative;aspect-ratio:3}
 .tk .map div{position:absolute;box-sizing:border-box;border:1px solid #fff;padding:3px 5px;overflow:hidden;font-size:12px;line-height:1.2;white-space:nowrap;container-type:size}
 .tk .map span{display:block;white-space:normal;overflow-wrap:anywhere}
-@container (max-height:44px) or ((max-height:76px) and (max-width:150px)){.tk .map span{white-space:nowrap;overflow:hidden;text-overflow:ellipsis;direction:rtl;text-align:left}.tk .map wbr{display:none}}
+@container (max-height:44px) or ((max-height:76px) and (max-width:130px)){.tk .map span{white-space:nowrap;overflow:hidden;text-overflow:ellipsis;direction:rtl;text-align:left}.tk .map wbr{display:none}}
 @container (max-height:28px){.tk .map b{display:none}}
 @container (max-height:14px) or (max-width:52px){.tk .map span,.tk .map b{display:none}}
 .tk .rows{overflow-x:auto}
@@ -49,10 +49,11 @@ std::string escaped(std::string_view text) {
   return out;
 }
 
-/// escaped(), and free to break after each dot.
+/// escaped(), and free to break after each dot or underscore.
 std::string breakable(std::string_view path) {
   std::string out;
-  for (const char letter : escaped(path)) (out += letter) += letter == '.' ? "<wbr>" : "";
+  for (const char letter : escaped(path))
+    (out += letter) += letter == '.' || letter == '_' ? "<wbr>" : "";
   return out;
 }
 
