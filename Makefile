@@ -4,8 +4,10 @@ CLANG ?= clang++-19
 VENV := .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
-# Python compiles a module when it is first imported, and most never are.
+# Python compiles a module when it is first imported, and most never are. It must be allowed to
+# keep the result, which many containers forbid.
 INSTALL := $(PIP) install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -q --numprocesses 2
 export PATH := $(BIN):$(PATH)
 
