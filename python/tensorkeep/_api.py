@@ -292,7 +292,10 @@ def restore(
     targets = _holders.by_field(module, optimizer, scheduler, state)
     with _files.parsed(f, verify, storage_options, is_read_twice=bool(verify)) as file:
         if file.root.get(_core.CHECKPOINT_KEY) is None:
-            raise MismatchError("it is not a tk.Checkpoint", remedy="Read it with tk.load_into")
+            raise MismatchError(
+                "it is not a tk.Checkpoint",
+                remedy="Read it with tk.load, or its weights with tk.load_into",
+            )
         weights = {}
         for path, holder, node in _restoring.take_weights(file.root, targets):
             place = _devices.of_module(holder) if map_location is None else map_location

@@ -22,6 +22,14 @@ from tensorkeep._training._holders import MODULE, STATE, Path, label
 # The states that torch's optimizers keep for each element of a parameter.
 _ELEMENTWISE = ("exp_avg", "momentum_buffer", "square_avg", "sum", "prev", "ax")
 _REFUSALS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+# What a parameter that has any state must have, which after a salvage it may not.
+_NEEDED = {
+    **dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam"), ("step", "exp_avg", "exp_avg_sq")),
+    "Adadelta": ("step", "square_avg", "acc_delta"),
+    "Adagrad": ("step", "sum"),
+    "Adamax": ("step", "exp_avg", "exp_inf"),
+    "RMSprop": ("step", "square_avg"),
+}
 
 
 class Restore:
@@ -193,7 +201,7 @@ def _check_optimizer(optimizer: Any, saved: Mapping[str, Any]) -> None:
         raise MismatchError(
             f"the saved optimizer has parameter groups of sizes {sizes[0]}, and this one {sizes[1]}"
         )
-    if not _holders.kind_of(optimizer):
+    if not (kind := _holders.kind_of(optimizer)):
         return
     # Flags come and go with torch's versions.
     settings = [name for name, v in optimizer.defaults.items() if not isinstance(v, bool | None)]
@@ -205,6 +213,11 @@ def _check_optimizer(optimizer: Any, saved: Mapping[str, Any]) -> None:
             raise MismatchError("its parameters are in another order than the saved ones")
         for number, parameter in zip(old["params"], new["params"], strict=True):
             state, own = saved["state"].get(number, {}), shape_of(parameter)
+            if state and (lost := [name for name in _NEEDED.get(kind, ()) if name not in state]):
+                raise MismatchError(
+                    f"the state of its parameter {number} has no {lost[0]}",
+                    remedy="Restore the module alone, and start with a new optimizer",
+                )
             others = {shape_of(state.get(name)) for name in _ELEMENTWISE} - {None, own}
             if others and own is not None:
                 raise MismatchError(f"its parameter {number} is {own}, but was {others.pop()}")

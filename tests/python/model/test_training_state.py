@@ -297,3 +297,16 @@ def test_a_tensor_that_a_hook_keeps_does_not_depend_on_the_file(path):
     tk.load_into(target, path)
     path.write_bytes(bytes(path.stat().st_size))
     assert torch.equal(target.weight, source.weight)
+
+
+@pytest.mark.parametrize("kind", ["Adadelta", "Adagrad", "Adamax", "AdamW", "NAdam", "RMSprop"])
+def test_an_optimizer_that_has_lost_part_of_its_state_is_refused(kind):
+    model = nn.Linear(2, 2)
+    optimizer = getattr(optim, kind)(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    checkpoint = loaded(saved(tk.Checkpoint(model, optimizer=optimizer)))
+    checkpoint.restore(model, optimizer)
+    name, _ = checkpoint["optimizer_state_dict"]["state"][1].popitem()
+    with pytest.raises(tk.MismatchError, match=f"has no {name}"):
+        checkpoint.restore(model, optimizer)
