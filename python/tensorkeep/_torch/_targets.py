@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -71,10 +71,10 @@ class Loaders(NamedTuple):
 
 def find_loaders(module: nn.Module) -> Loaders:
     matching, converting, is_stock = [], [], True
-    overriders_of: Callable[[Any], list[type[Any]]]
     overriders_of = functools.cache(lambda cls: owners(cls, "_load_from_state_dict")[:-1])
     for path, child in module.named_modules(remove_duplicate=False):
-        overriders = overriders_of(type(child))
+        kind: Any = type(child)
+        overriders = overriders_of(kind)
         is_hooked = bool(child._load_state_dict_pre_hooks) or (
             child is module and owners(type(child), "load_state_dict")[0] is not nn.Module
         )

@@ -110,7 +110,7 @@ std::uint8_t* decode_here(const std::uint8_t* in, std::size_t size, std::uint8_t
     const auto dropped = bits_of(leads);
     hn::StoreU(hn::LowerHalf(kHalf, shuffled(bytes, kShuffles.unset[dropped[0]])), kHalf, out);
     out += 8 - std::popcount(dropped[0]);
-    const Vector upper = hn::ShiftRightBytes<8>(kBytes, bytes);
+    const Vector upper = hn::ConcatUpperUpper(kBytes, bytes, bytes);
     hn::StoreU(hn::LowerHalf(kHalf, shuffled(upper, kShuffles.unset[dropped[1]])), kHalf, out);
     out += 8 - std::popcount(dropped[1]);
   }
