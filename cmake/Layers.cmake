@@ -40,6 +40,9 @@ function(tensorkeep_add_layer name)
     target_precompile_headers(tensorkeep_${name} PRIVATE <algorithm> <deque> <filesystem> <functional>
       <map> <memory_resource> <mutex> <unordered_map> <unordered_set> <variant> <fmt/format.h>)
   endif()
+  # In a debug build, fmt's pragmas would keep GCC from compiling Highway's intrinsics.
+  list(FILTER sources INCLUDE REGEX "(_kernels|latin1)\\.cpp$")
+  set_source_files_properties(${sources} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
   set(tensorkeep_top_layer tensorkeep_${name} PARENT_SCOPE)
   set(tensorkeep_layer_objects ${tensorkeep_layer_objects} $<TARGET_OBJECTS:tensorkeep_${name}> PARENT_SCOPE)
 endfunction()
