@@ -110,7 +110,7 @@ endif
 
 test-gpu: $(PACKAGE)
 	$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
-	TEST_DEVICE=cuda $(RUN) -m pytest -q tests/python/io/on_device.py tests/python/io/test_devices.py::TestCuda
+	TEST_DEVICE=cuda $(RUN) -m pytest -q tests/python/io/on_device.py tests/python/io/test_cuda.py
 
 bench: $(PACKAGE)
 ifndef WHEEL

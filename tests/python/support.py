@@ -11,7 +11,6 @@ import textwrap
 import zipfile
 
 import pytest
-import torch
 
 import tensorkeep as tk
 
@@ -21,8 +20,6 @@ CORPUS = ROOT.parent / "shared" / "corpus"
 BIN = pathlib.Path(sys.executable).parent
 COMMAND = BIN / "tensorkeep"
 MIB = 1 << 20
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def unavailable(reason):
