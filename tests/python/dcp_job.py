@@ -18,11 +18,13 @@ import tensorkeep as tk
 import tensorkeep.dcp
 from tensorkeep._torch._borrow import map_tensors
 
+DEVICE = os.environ.get("JOB_DEVICE", "cpu")
+
 
 class Job:
     def __init__(self, seed):
         torch.manual_seed(seed)
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
         # Some of four ranks get an uneven share, and some get none.
         self.model = nn.Sequential(nn.Linear(33, 1001), nn.LayerNorm(1001), nn.Linear(1001, 2))
         fully_shard(self.model, mesh=mesh)
@@ -31,7 +33,7 @@ class Job:
         self.steps = 0
 
     def train(self):
-        self.model(torch.rand(4, 33)).square().mean().backward()
+        self.model(torch.rand(4, 33, device=DEVICE)).square().mean().backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.steps += 1
@@ -121,7 +123,7 @@ def resume_step(folder, reference, options):
 
 if __name__ == "__main__":
     action, checkpoint, reference, options = sys.argv[1:]
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo" if DEVICE == "cpu" else "cpu:gloo,cuda:nccl")
     globals()[action](checkpoint, reference, json.loads(options))
     dist.destroy_process_group()
     # Gloo's threads may still hold a tensor, and abort if they free it while Python shuts down.

@@ -10,8 +10,6 @@ import sys
 import time
 import urllib.request
 
-import s3fs
-
 from support import BIN, HERE, ROOT, child_environment, unavailable
 
 WEED = ROOT / ".venv-s3" / "bin" / "weed"
@@ -82,6 +80,8 @@ class S3:
     """A running S3 server, which has the bucket "bucket"."""
 
     def __init__(self, port):
+        import s3fs  # A machine with a GPU may lack it.
+
         self.port = port
         self.endpoint = f"http://127.0.0.1:{port}"
         self.options = {"endpoint_url": self.endpoint, "key": "dummy", "secret": "dummy"}

@@ -20,6 +20,7 @@ CORPUS = ROOT.parent / "shared" / "corpus"
 BIN = pathlib.Path(sys.executable).parent
 COMMAND = BIN / "tensorkeep"
 MIB = 1 << 20
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # Where the trainers train.
 
 
 def unavailable(reason):

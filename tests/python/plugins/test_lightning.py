@@ -14,7 +14,7 @@ from torch import nn
 import tensorkeep as tk
 import zoo
 from stores import noise
-from support import Reduces, flip_bit
+from support import DEVICE, Reduces, flip_bit
 from tensorkeep import _core
 from tensorkeep.lightning import CheckpointIO, StoreCheckpoint, load_from_checkpoint
 
@@ -40,7 +40,7 @@ def test_a_lightning_trainer_resumes(tmp_path):
     def fit(name, epochs, start=None):
         torch.manual_seed(0)
         model = Regression()
-        options = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+        options = {"logger": False, "enable_progress_bar": False, "accelerator": DEVICE}
         trainer = lightning.Trainer(
             max_epochs=epochs, default_root_dir=tmp_path / name, plugins=[CheckpointIO()], **options
         )
@@ -80,7 +80,7 @@ def fitted(host, folder, epochs, ckpt_path=None, cfg=None, **options):
     torch.manual_seed(0)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = host.Trainer(
-        max_epochs=epochs, default_root_dir=folder, accelerator="cpu", **quiet | options
+        max_epochs=epochs, default_root_dir=folder, accelerator=DEVICE, **quiet | options
     )
     batches = torch.utils.data.DataLoader(noise(0, 16).reshape(8, 2), 4)
     trainer.fit(module_of(host)(cfg), batches, ckpt_path=ckpt_path)

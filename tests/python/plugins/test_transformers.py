@@ -13,7 +13,7 @@ import transformers
 import tensorkeep as tk
 import zoo
 from servers import free_ports
-from support import child_environment, command_output, flip_bit
+from support import DEVICE, child_environment, command_output, flip_bit
 from tensorkeep import _core
 from tensorkeep.transformers import Trainer, TrainerMixin
 
@@ -51,7 +51,7 @@ def trainer(folder, make=gpt2, cls=Trainer, where="folders", options=None, **arg
     transformers.set_seed(0)
     arguments = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2} | arguments
     kind = transformers.Seq2SeqTrainingArguments
-    settings = kind(folder, use_cpu=True, learning_rate=0.01, logging_steps=2, **arguments)
+    settings = kind(folder, use_cpu=DEVICE == "cpu", learning_rate=0.01, logging_steps=2, **arguments)
     options = (options or {}) | ({"store": f"{folder}-store"} if where == "store" else {})
     return cls(make(), settings, train_dataset=DATA, eval_dataset=DATA, **options)
 
