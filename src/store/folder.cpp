@@ -24,6 +24,8 @@ constexpr std::string_view kVersion2 = "tensorkeep-store 2\n";
 /// How many commits can follow one before its writer cannot tell whether it counted.
 constexpr std::size_t kRememberedCommits = 32;
 
+std::string witness_name(std::uint64_t sequence) { return fmt::format("{:010}.witness", sequence); }
+
 bool is_believed(std::uint64_t sequence, const std::vector<std::uint64_t>& listed) {
   return listed.empty() || listed.back() < sequence + kKeptIndexes;
 }
@@ -76,14 +78,16 @@ std::string Folder::index_name(std::uint64_t sequence) {
   return fmt::format("{:010}.index", sequence);
 }
 
-std::vector<std::uint64_t> Folder::list_indexes() const {
-  std::vector<std::uint64_t> sequences;
+Folder::Listing Folder::list() const {
+  Listing listed;
   for (const std::string& name : steps_->list()) {
     const std::uint64_t sequence = std::strtoull(name.c_str(), nullptr, 10);
-    if (index_name(sequence) == name) sequences.push_back(sequence);
+    if (index_name(sequence) == name) listed.indexes.push_back(sequence);
+    if (witness_name(sequence) == name) listed.witnesses.push_back(sequence);
   }
-  std::ranges::sort(sequences);
-  return sequences;
+  std::ranges::sort(listed.indexes);
+  std::ranges::sort(listed.witnesses);
+  return listed;
 }
 
 ProtectedFile Folder::open_index(std::uint64_t sequence) const {
@@ -108,19 +112,30 @@ void Folder::write_marker() const {
 
 IndexPtr Folder::read() const {
   // Whatever goes wrong with an index that is no longer the newest is of no account.
-  for (std::vector<std::uint64_t> listed = list_indexes();;) {
+  for (Listing listed = list();; listed = list()) {
     try {
-      if (listed.empty()) {
-        const IndexPtr index = read_without_index();
-        if (list_indexes().empty()) return index;
-      } else if (IndexPtr index = read_index(listed.back())) {
-        return index;
-      }
+      if (IndexPtr index = read_newest(listed)) return index;
     } catch (const std::runtime_error&) {
-      if (list_indexes() == listed) throw;
+      if (list() == listed) throw;
     }
-    listed = list_indexes();
   }
+}
+
+/// Null if the listing has been overtaken.
+IndexPtr Folder::read_newest(const Listing& listed) const {
+  if (listed.indexes.empty()) {
+    const IndexPtr index = read_without_index();
+    return list_indexes().empty() ? index : nullptr;
+  }
+  if (!listed.witnesses.empty() && listed.witnesses.back() > listed.indexes.back()) {
+    const std::uint64_t lost = listed.witnesses.back();
+    throw CorruptError(
+        fmt::format("steps/{} is missing, so the store is not whole", index_name(lost)),
+        fmt::format("If it is being copied, let that finish. Otherwise restore that file, or "
+                    "delete steps/{} to go back to the store as it was before",
+                    witness_name(lost)));
+  }
+  return read_index(listed.indexes.back());
 }
 
 /// Null if it is too far behind.
@@ -137,7 +152,9 @@ IndexPtr Folder::read_index(std::uint64_t sequence) const {
   if (file.size() == 0 || !file.read(0, file.size(), bytes)) {
     throw CorruptError(
         fmt::format("steps/{} has more damage than its parity mends", index_name(sequence)),
-        "Restore it, or delete it to go back to the store as it was before its last change");
+        fmt::format("Restore it, or delete it and steps/{} to go back to the store as it was "
+                    "before its last change",
+                    witness_name(sequence)));
   }
   const auto index = std::make_shared<Index>(parse_index(bytes));
   if (index->sequence != sequence)
@@ -235,21 +252,31 @@ Folder::Outcome Folder::publish(const IndexPtr& index) const {
   }
   Outcome outcome = Outcome::Committed;
   after("the change may or may not be saved", [&] {
-    const std::vector<std::uint64_t> listed = list_indexes();
-    if (!is_created || !is_believed(index->sequence, listed)) outcome = outcome_of(*index);
+    const Listing listed = list();
+    if (!is_created || !is_believed(index->sequence, listed.indexes)) outcome = outcome_of(*index);
     if (outcome == Outcome::Committed) tidy_up(index, listed);
   });
   return outcome;
 }
 
 /// The commit stands whatever happens here, and the next one does what is left.
-void Folder::tidy_up(const IndexPtr& index, const std::vector<std::uint64_t>& listed) const {
+void Folder::tidy_up(const IndexPtr& index, const Listing& listed) const {
+  const std::uint64_t own = index->sequence;
+  std::vector<std::function<void()>> chores{
+      [&] { write_whole(*steps_->create(witness_name(own), Directory::Creation::Replace), ""); }};
+  for (const std::uint64_t sequence : listed.indexes) {
+    if (sequence == own)
+      chores.emplace_back([&] { remember(index, steps_->open(index_name(own))->version()); });
+    if (sequence + kKeptIndexes <= own)
+      chores.emplace_back([this, sequence] { steps_->remove(index_name(sequence)); });
+  }
+  for (const std::uint64_t sequence : listed.witnesses) {
+    if (sequence < own)
+      chores.emplace_back([this, sequence] { steps_->remove(witness_name(sequence)); });
+  }
   try {
-    const std::string name = index_name(index->sequence);
-    parallel_for(listed.size(), worker_count(Access::Latent), [&](std::size_t i, Buffer&) {
-      if (listed[i] + kKeptIndexes <= index->sequence) steps_->remove(index_name(listed[i]));
-      if (listed[i] == index->sequence) remember(index, steps_->open(name)->version());
-    });
+    parallel_for(chores.size(), worker_count(Access::Latent),
+                 [&](std::size_t i, Buffer&) { chores[i](); });
   } catch (const filesystem_error&) {
     return;
   }

@@ -20,6 +20,8 @@
 //    and that were not born before the fence. So a pack that has been dropped, or that is behind
 //    the fence and not named, will never be named again.
 // 5. Only such packs are removed, and only once the index that shows it is durable.
+// 6. A commit leaves a witness, an empty file with its number, once its index exists. So a witness
+//    above every index shows that the newest index has been lost.
 namespace tensorkeep::store {
 
 constexpr std::uint64_t kKeptIndexes = 3;
@@ -72,7 +74,7 @@ class Folder {
   void remove_packs(const std::vector<std::string>& names) const;
 
   /// The numbers of the indexes that are there, in ascending order.
-  std::vector<std::uint64_t> list_indexes() const;
+  std::vector<std::uint64_t> list_indexes() const { return list().indexes; }
   static std::string index_name(std::uint64_t sequence);
   ProtectedFile open_index(std::uint64_t sequence) const;
 
@@ -83,6 +85,16 @@ class Folder {
  private:
   enum class Outcome : std::uint8_t { Committed, Overtaken, Unknown };
 
+  /// The numbers in steps/, in ascending order.
+  struct Listing {
+    std::vector<std::uint64_t> indexes{};
+    std::vector<std::uint64_t> witnesses{};
+
+    bool operator==(const Listing&) const = default;
+  };
+
+  Listing list() const;
+  IndexPtr read_newest(const Listing& listed) const;
   IndexPtr read_index(std::uint64_t sequence) const;
   IndexPtr read_without_index() const;
   std::optional<std::string> read_marker() const;
@@ -90,7 +102,7 @@ class Folder {
   bool create(const Index& index) const;
   Outcome publish(const IndexPtr& index) const;
   Outcome outcome_of(const Index& index) const;
-  void tidy_up(const IndexPtr& index, const std::vector<std::uint64_t>& listed) const;
+  void tidy_up(const IndexPtr& index, const Listing& listed) const;
   void remove_freed(const Index& before, const Index& after, const PackInfos& added) const;
 
   DirectoryPtr root_;

@@ -132,11 +132,12 @@ def test_a_reader_follows_data_that_pruning_moves_and_hears_of_a_removal(s3, url
 def test_commands_take_a_bucket(s3, url, tmp_path):
     tk.Store(tmp_path / "run").save(1, value := {"w": noise(0, 3_000_000)})
     assert "Copied 1 step" in command(s3, "copy", tmp_path / "run", url).stdout
-    for name in s3.fs.find(url):
+    files = [name for name in s3.fs.find(url) if not name.endswith(".witness")]
+    for name in files:
         s3.fs.pipe(name, bytes(19) + s3.fs.cat(name)[19:])
     zoo.assert_same(value, tk.load(url, storage_options=s3.options))
     assert command(s3, "verify", url).returncode == 1
-    assert command(s3, "repair", url).stdout.count("Repaired") == len(s3.fs.find(url)) > 5
+    assert command(s3, "repair", url).stdout.count("Repaired") == len(files) > 5
     assert command(s3, "verify", url).returncode == 0
 
 

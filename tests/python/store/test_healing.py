@@ -25,7 +25,8 @@ def test_damage_to_every_file_at_once_costs_no_step(folder, harm, seed):
     filled(folder, range(4)).annotate(2, {"loss": 0.5})
     whole = {path: path.read_bytes() for path in files_of(folder)}
     for path, content in whole.items():
-        HARMS[harm](path, random.Random(seed).randrange(len(content)) if seed else 0)
+        if content:
+            HARMS[harm](path, random.Random(seed).randrange(len(content)) if seed else 0)
     damaged = {str(p.relative_to(folder)) for p in whole if p.read_bytes() != whole[p]}
 
     store = tk.Store(folder)
@@ -92,11 +93,26 @@ def test_a_new_step_does_not_inherit_damage(folder):
 
 def test_an_index_beyond_repair_is_not_passed_over(folder):
     filled(folder, range(3))
-    index = max(folder.glob("steps/*"))
+    index = max(folder.glob("steps/*.index"))
     wipe(index, 0, 1 << 20)
-    with pytest.raises(tk.CorruptError, match=f"{index.name}.*delete it to go back"):
+    with pytest.raises(tk.CorruptError, match=f"{index.name}.*delete it and.*to go back"):
         tk.Store(folder).steps()
     index.unlink()
+    index.with_suffix(".witness").unlink()
+    zoo.assert_same(state(1), tk.load(folder))
+
+
+def test_the_loss_of_the_newest_index_is_noticed(folder):
+    store = filled(folder, range(3))
+    (witness,) = folder.glob("steps/*.witness")
+    witness.with_suffix(".index").unlink()
+    before = files_of(folder)
+    for use in (store.load, store.steps, lambda: store.save(3, 0), lambda: tk.load(folder)):
+        with pytest.raises(tk.CorruptError, match=f"index is missing.*delete steps/{witness.name}"):
+            use()
+    assert tk.verify(folder).damaged and run_command("prune", folder).returncode == 1
+    assert files_of(folder) == before
+    witness.unlink()
     zoo.assert_same(state(1), tk.load(folder))
 
 
