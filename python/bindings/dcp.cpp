@@ -176,14 +176,14 @@ void bind_dcp(nb::module_& module) {
            "A dict with a node for each box. Plain tensors are cut to it.");
   module.def("write_shard", &write_shard, "folder"_a, "rank"_a, "places"_a, "values"_a);
   module.def(
-      "list_shards",
+      "begin_save",
       [](const Address& address) {
         return without_gil([&] {
           if (address.step || Store::exists(*address.as_folder())) {
             throw PathError("it is a store, so pass store= and step= in place of checkpoint_id",
                             address.label(), std::errc::invalid_argument);
           }
-          return dcp::list_shards(*address.as_folder());
+          return dcp::begin_save(*address.as_folder());
         });
       },
       "folder"_a);

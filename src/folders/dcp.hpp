@@ -62,8 +62,12 @@ inline bool is_own_file(const std::string& name) {
   return name == kCatalogName || is_shard_name(name);
 }
 
-/// The shards that are in a folder, whether or not it has a catalog.
-std::vector<std::string> list_shards(const Directory& folder);
+/// Before any rank writes. It removes the shards of ours that no catalog names, and returns the
+/// rest.
+///
+/// Those are what a killed save left, or else what another job is still saving, and then that job's
+/// commit fails. Removing them after our own commit could break a later one of that job's.
+std::vector<std::string> begin_save(const Directory& folder);
 
 /// Makes the folder hold `catalog`, whose shards must be there, and then removes `old_shards`.
 void commit(const Directory& folder, Catalog catalog, const std::vector<std::string>& old_shards);

@@ -1,10 +1,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <map>
-#include <random>
 #include <set>
 #include <unordered_map>
 
@@ -243,53 +241,6 @@ Node* shard_value(Graph& graph, std::vector<Piece> pieces) {
     entries.pairs.emplace_back(graph.text(entry_name(piece.key, piece.offsets)), value);
   }
   return graph.add(std::move(entries));
-}
-
-std::string write_shard(const Directory& folder, int rank, Graph& graph,
-                        std::vector<Piece> pieces) {
-  std::random_device random;
-  const std::string name =
-      fmt::format("shard-{:05}-{:08x}{:08x}.safetensors", rank, random(), random());
-  write_file(*shard_value(graph, std::move(pieces)), Format::Safetensors, [&] {
-    folder.make();
-    return folder.create(name, Directory::Creation::Replace);
-  });
-  return name;
-}
-
-bool is_shard_name(const std::string& name) {
-  const auto is_like = [&](const std::string& pattern) {
-    return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-  };
-  return is_like("shard-[0-9]*[0-9]-" + std::string(16, '?') + ".safetensors") ||
-         is_like("__[0-9]*_[0-9]*.distcp");
-}
-
-std::vector<std::string> list_shards(const Directory& folder) {
-  std::vector<std::string> names = folder.list();
-  std::erase_if(names, std::not_fn(is_shard_name));
-  return names;
-}
-
-void commit(const Directory& folder, Catalog catalog, const std::vector<std::string>& old_shards) {
-  const std::vector<std::string> listed = folder.list();
-  const std::set<std::string_view> present(listed.begin(), listed.end());
-  for (const std::string& name : catalog.files) {
-    // A network file system may list from a cache, so opening has the last word.
-    if (present.contains(name)) continue;
-    try {
-      folder.open(name);
-    } catch (const std::filesystem::filesystem_error&) {
-      throw UnsavableError(
-          fmt::format("the coordinator cannot see {}, which another rank wrote", shard_label(name)),
-          "All ranks must save to one shared folder, and no other job may");
-    }
-  }
-  const std::string text = as_unsavable([&] { return write_catalog(std::move(catalog)); });
-  folder.make();
-  write_whole(*folder.create(kCatalogName, Directory::Creation::Replace), text);
-  parallel_for(old_shards.size(), worker_count(Access::Latent),
-               [&](std::size_t i, Buffer&) { folder.remove(old_shards[i]); });
 }
 
 }  // namespace tensorkeep::dcp

@@ -155,7 +155,7 @@ class StorageWriter(InFolder, ShardWriter):
         # No rank has begun to write yet.
         if not self._may_overwrite and self._folder().child(".metadata").status():
             raise UnsavableError("it holds a checkpoint, and overwrite=False", file=self._name())
-        self._old_shards = _core.list_shards(self._folder())
+        self._old_shards = _core.begin_save(self._folder())
         return plans
 
     def _write_shard(

@@ -144,6 +144,41 @@ def test_saving_over_a_checkpoint_replaces_it_and_nothing_else(writer, folder):
     assert len(os.listdir(folder)) == 3 and (folder / "notes.safetensors").read_text() == "mine"
 
 
+@pytest.mark.parametrize("moment", ["prepare_global_plan", "write_data"])
+def test_two_jobs_that_overlap_leave_one_whole_checkpoint(moment, folder):
+    def overtaken(self, *arguments):
+        result = getattr(dcp.StorageWriter, moment)(self, *arguments)
+        dcp.save(state(3), checkpoint_id=folder)
+        return result
+
+    dcp.save(state(), checkpoint_id=folder)
+    writer = type("Overtaken", (dcp.StorageWriter,), {moment: overtaken})(folder)
+    if moment == "write_data":
+        with pytest.raises(tk.UnsavableError, match="no other job"):
+            dcp.save(state(2), storage_writer=writer)
+    else:
+        dcp.save(state(2), storage_writer=writer)
+    assert_equal(state(3 if moment == "write_data" else 2), restored(folder))
+
+
+def test_a_commit_removes_no_shard_that_another_job_may_commit(folder):
+    class Stalled(dcp.StorageWriter):
+        def finish(self, metadata, results):
+            self.resume = lambda: dcp.StorageWriter.finish(self, metadata, results)
+
+    dcp.save(state(), checkpoint_id=folder)
+    committed = set(os.listdir(folder))
+    dcp.save(state(2), storage_writer=(first := Stalled(folder)))
+    dcp.save(state(3), storage_writer=(second := Stalled(folder)))
+    # The first job's shard is gone before the second can commit, and not at some moment after.
+    assert len(set(os.listdir(folder)) - committed) == 1
+    with pytest.raises(tk.UnsavableError, match="no other job"):
+        first.resume()
+    assert_equal(state(), restored(folder))
+    second.resume()
+    assert_equal(state(3), restored(folder))
+
+
 def test_nothing_is_committed_without_its_shards(folder, tmp_path):
     class Elsewhere(dcp.StorageWriter):
         def write_data(self, plan, planner):
