@@ -107,10 +107,10 @@ def log_checkpoint(
     rules = keep_last, keep_best and tuple(keep_best)
     store = _checkpoints.writer_for(mlflow.get_tracking_uri(), run_id, artifact_path, *rules)
     require_loadable(checkpoint, trusted, imports)
-    if metrics:
-        mlflow.log_metrics(as_floats(metrics), step=int(step), run_id=run_id)
     upload = store.save(step, checkpoint, metrics, background=True, overwrite=overwrite)
     assert upload is not None
+    if metrics:
+        mlflow.log_metrics(as_floats(metrics), step=int(step), run_id=run_id)
     return upload
 
 

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import errno
 import functools
+import itertools
 import os
 import posixpath
+import random
 import tempfile
 import threading
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from tensorkeep import _core
 from tensorkeep._io._remote import failing_as_os_error
 from tensorkeep._io._streams import Reader, Writer
+
+# A claim that stands for this long is taken for that of a killed process.
+_CLAIM_SECONDS = 60.0
 
 
 class ArtifactDirectory:
@@ -30,7 +38,6 @@ class ArtifactDirectory:
         return posixpath.join(self._path, name)
 
     def guarantees(self) -> _core.Guarantees:
-        # It looks before it writes, which is enough for the one process that logs to a run.
         return _core.Guarantees(replaces_atomically=True, creates_exclusively=True)
 
     def names(self) -> list[str]:
@@ -57,6 +64,34 @@ class ArtifactDirectory:
     def remove(self, name: str) -> None:
         with self.using_repository(name):
             self.repository.delete_artifacts(self.path_of(name))
+
+    def upload(self, name: str, data: bytes) -> None:
+        with tempfile.TemporaryDirectory() as scratch, self.using_repository(name):
+            (file := Path(scratch, name)).write_bytes(data)
+            self.repository.log_artifact(str(file), self._path)
+
+    @contextmanager
+    def claiming(self, name: str) -> Iterator[None]:
+        """Keeps other processes from creating the file meanwhile.
+
+        Each uploads a claim and then looks for others, so of two that race, at least one sees the
+        other. That one withdraws its claim and tries again.
+        """
+        prefix, first_seen = f"{name}.claim-", dict[str, float]()
+        for attempt in itertools.count(1):
+            self.upload(own := prefix + uuid.uuid4().hex, b"")
+            try:
+                rivals = [n for n in self.names() if n.startswith(prefix) and n != own]
+                now = time.monotonic()
+                if all(now - first_seen.setdefault(n, now) >= _CLAIM_SECONDS for n in rivals):
+                    for abandoned in rivals:
+                        self.remove(abandoned)
+                    yield
+                    return
+            finally:
+                self.remove(own)
+            # Not the global generator, whose numbers are the training's.
+            time.sleep(random.SystemRandom().uniform(0, min(0.2 * attempt, 3)))
 
     @contextmanager
     def using_repository(self, name: str) -> Iterator[None]:
@@ -111,9 +146,8 @@ class _Upload(Writer):
         self._pieces.append(data)
 
     def commit(self) -> None:
-        folder = self._folder
-        with tempfile.TemporaryDirectory() as scratch, folder.using_repository(self._file):
-            if self._if_absent and folder.status(self._file):
-                raise FileExistsError("it exists")
-            (file := Path(scratch, self._file)).write_bytes(b"".join(self._pieces))
-            folder.repository.log_artifact(str(file), folder.path_of("").rstrip("/"))
+        folder, name = self._folder, self._file
+        with folder.claiming(name) if self._if_absent else nullcontext():
+            if self._if_absent and folder.status(name):
+                raise FileExistsError(errno.EEXIST, "it exists", folder.location(name))
+            folder.upload(name, b"".join(self._pieces))

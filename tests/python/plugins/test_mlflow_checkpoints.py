@@ -1,5 +1,7 @@
 """log_checkpoint and load_checkpoint, on a real tracking server."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import mlflow
 import pytest
 import torch
@@ -9,6 +11,8 @@ import tensorkeep as tk
 import tensorkeep.mlflow as flavor
 import zoo
 from stores import walk
+from tensorkeep._mlflow import _artifacts
+from tensorkeep._mlflow._checkpoints import open_store
 
 
 def stored_bytes(run_id):
@@ -60,3 +64,35 @@ def test_what_could_not_be_resumed_is_reported_at_once(server):
             flavor.log_checkpoint({"settings": Settings()}, 0)
         flavor.log_checkpoint({"settings": Settings()}, 0, trusted=[Settings])
         assert type(flavor.load_checkpoint(trusted=[Settings])["settings"]) is Settings
+
+
+def test_a_refused_step_logs_no_metrics(server):
+    with mlflow.start_run() as run:
+        flavor.log_checkpoint({}, 0, {"loss": 1}).result()
+        with pytest.raises(FileExistsError):
+            flavor.log_checkpoint({}, 0, {"loss": 2})
+    assert len(mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")) == 1
+
+
+def test_writers_that_race_lose_no_step(server):
+    with mlflow.start_run() as run:
+        stores = [open_store(run.info.run_id, "checkpoints") for _ in range(3)]
+
+    def log(writer):
+        for step in range(writer, 9, 3):
+            stores[writer].save(step, step)
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(log, range(3)))
+    assert [flavor.load_checkpoint(run.info.run_id, step) for step in range(9)] == list(range(9))
+
+
+def test_the_claim_of_a_killed_writer_lapses(server, monkeypatch):
+    monkeypatch.setattr(_artifacts, "_CLAIM_SECONDS", 0.5)
+    with mlflow.start_run() as run:
+        flavor.log_checkpoint(0, 0).result()
+        mlflow.log_text("", "checkpoints/steps/0000000003.index.claim-0")
+        flavor.log_checkpoint(1, 1)
+        assert flavor.load_checkpoint() == 1
+    left = mlflow.MlflowClient().list_artifacts(run.info.run_id, "checkpoints/steps")
+    assert not [file.path for file in left if "claim" in file.path]
