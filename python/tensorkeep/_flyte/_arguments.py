@@ -110,8 +110,7 @@ class _Paths(click.ParamType):  # type: ignore[type-arg]
             value = value["uri"]
         if not isinstance(value, str):
             return value
-        # This machine may not reach the bucket, and need not. Other values are loaded, so that a
-        # cache goes by their content.
+        # It may be large, and this machine need not be able to read it.
         if _files.is_url(value) and self.is_remote(ctx):
-            return _types.Reference(value, kind)
+            return _types.Reference(self.host().with_version(value), kind)
         return self.host().get(value, annotation)

@@ -22,10 +22,13 @@ from tensorkeep._flyte import _types
 from tensorkeep._flyte._types import Options
 from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _background, _files
+from tensorkeep._io._remote import failing_as_os_error
+from tensorkeep._io._transfers import version_of
 from tensorkeep._io._urls import address_on
 from tensorkeep._loading import require_loadable
 
 _log = logging.getLogger("tensorkeep")
+_VERSION = "#tensorkeep-version="
 
 
 class CheckpointUris(NamedTuple):
@@ -39,8 +42,11 @@ class CheckpointUris(NamedTuple):
 
 def pointer_in(folder: str, *identity: object) -> str:
     """`identity` tells the task's execution from any other that shares the folder."""
-    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    return f"{folder.rstrip('/')}/tensorkeep-checkpoint-{name}"
+    return f"{folder.rstrip('/')}/tensorkeep-checkpoint-{_short_hash(identity)}"
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 @dataclasses.dataclass
@@ -109,7 +115,22 @@ class Host(abc.ABC):
         self._store(value, uri)
         return uri
 
+    def with_version(self, url: str) -> str:
+        """The URL with a fragment that changes when the file does, since caches go by the URL.
+
+        It is new each time if there is no way to tell, as for a folder or a bucket out of reach.
+        """
+        url, info = url.partition(_VERSION)[0], {}
+        with contextlib.suppress(OSError), failing_as_os_error(url, True):
+            fs = self.file_system(url, False)
+            fs.invalidate_cache()
+            info = fs.info(url)
+        version = version_of(info)
+        is_known = info.get("type") == "file" and version != version_of({"size": info["size"]})
+        return url + _VERSION + _short_hash(version if is_known else uuid.uuid4())
+
     def get(self, uri: str, annotation: Any) -> Any:
+        uri = uri.partition(_VERSION)[0]
         try:
             return self._load(self._resolve(uri), annotation)
         except OSError as error:

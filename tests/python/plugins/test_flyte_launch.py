@@ -74,13 +74,22 @@ def test_the_commands_take_paths_and_urls(engine, command, s3, url, tmp_path):
     assert "absent.pt" in refusal and "Errno" in refusal, refusal
 
 
-def test_a_remote_run_passes_a_url_on_without_reading_it():
-    annotation, uri = torch.Tensor | nn.Module, "s3://bucket/only/the/cluster/reads/this"
+def test_a_remote_run_passes_a_url_on_with_the_version_of_its_file():
+    annotation, url = torch.Tensor | nn.Module, "memory://bucket/start.pt"
     context, literal_type = FlyteContext.current_context(), TypeEngine.to_literal_type(annotation)
     converter = FlyteLiteralConverter(context, literal_type, annotation, is_remote=True)
     command = SimpleNamespace(obj=SimpleNamespace(is_remote=True))
-    literal = converter.convert(command, None, converter.click_type.convert(uri, None, command))
-    assert literal.scalar.union.value.scalar.blob.uri == uri
+
+    def launch():
+        return converter.convert(command, None, converter.click_type.convert(url, None, command))
+
+    assert launch() != launch()  # There is no such file, as far as this machine can see.
+    tk.save(torch.tensor(1), url)
+    first = launch()
+    assert first == launch() and first.scalar.union.value.scalar.blob.uri.startswith(f"{url}#")
+    tk.save(torch.tensor(2), url)
+    assert launch() != first
+    assert TypeEngine.to_python_value(context, launch(), annotation) == 2
 
 
 def test_a_file_in_a_union_stays_a_file(tmp_path):
