@@ -1,5 +1,6 @@
 #include "api/whole_folder.hpp"
 #include "bindings.hpp"
+#include "folders/file_list.hpp"
 #include "formats/torch/loadable.hpp"
 #include "formats/torch/pickle.hpp"
 #include "value.hpp"
@@ -52,6 +53,10 @@ Value with_entries(const Value& dict, const Value& entries) {
 void bind_trainers(nb::module_& module) {
   module.def("write_folder", &write_folder, "files"_a, "folder"_a,
              "Write the files of a value that src/model/folder_value.hpp describes.");
+  module.def(
+      "write_file_list",
+      [](const Address& folder) { without_gil([&] { write_file_list(folder.as_folder()); }); },
+      "folder"_a, "src/folders/file_list.hpp documents it.");
   module.def(
       "sync_folder",
       [](const Address& folder) { without_gil([&] { folder.as_folder()->sync(); }); }, "folder"_a);

@@ -65,6 +65,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._is_first_save, self._trial = True, None
         self._resumed = contextlib.ExitStack()  # The folder that training resumes from.
         self._staging: str | None = None  # While the host writes a checkpoint.
+        self._open_to_callbacks: str | None = None  # The folder that has just been saved.
         self._loading_from: str | None = None
         self._resumed_best: str | None = None
         self._resumes_own_run = True
@@ -127,9 +128,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return True
         return self._place().step_named(os.fspath(wanted)) is not None
 
-    def _opened(self, name: str) -> contextlib.AbstractContextManager[str]:
+    def _opened(
+        self, name: str, only_weights: bool = False
+    ) -> contextlib.AbstractContextManager[str]:
         if os.path.isfile(os.path.join(name, TRAINER_STATE_NAME)):
-            return _places.verified(name)
+            return _places.verified(name, only_weights)
         if (step := self._place().step_named(name)) is not None:
             return self._place().opened(step)
         return _places.exported(_files.resolve(name), Path(self._scratch()))
@@ -143,6 +146,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self._staging is None:
             super()._push_from_checkpoint(checkpoint_folder)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._open_to_callbacks = None
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        # Their `on_save` may have changed its files, or moved it away.
+        if self._open_to_callbacks and os.path.isdir(self._open_to_callbacks):
+            _places.list_files(self._open_to_callbacks)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         place, step = self._place(), self.state.global_step
@@ -172,6 +182,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         _background.start(place.name, prepare)
         if self._must_wait():
             _background.wait()
+            self._open_to_callbacks = None if self.store else place.name_of(step)
         if self.args.push_to_hub:
             self._push_from_checkpoint(place.name_of(step))
 
@@ -264,7 +275,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
         self._resumed.close()
-        with self._opened(best) as folder, self._loading(folder):
+        with self._opened(best, only_weights=True) as folder, self._loading(folder):
             self.state.best_model_checkpoint = folder
             try:
                 super()._load_best_model()
@@ -272,13 +283,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 self.state.best_model_checkpoint = best
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """Some models are saved under other keys than they have, which the host would pass over."""
-        if not load_result.unexpected_keys:
-            super()._issue_warnings_after_load(load_result)
-            return
+        """The host only warns. Some models are rightly saved under other keys than they have."""
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        left_over = load_result.unexpected_keys
-        if isinstance(model, transformers.PreTrainedModel):
+        left_over = load_result.unexpected_keys or _not_loaded(self.model, load_result.missing_keys)
+        if not left_over:
+            if isinstance(model, transformers.PreTrainedModel):
+                super()._issue_warnings_after_load(load_result)
+            return
+        if load_result.unexpected_keys and isinstance(model, transformers.PreTrainedModel):
             saved, report = type(model).from_pretrained(
                 self._loading_from, config=model.config, dtype=model.dtype, output_loading_info=True
             )
@@ -309,6 +321,21 @@ def _refuse_other_modes(trainer: Any) -> None:
     for mode, is_used in modes.items():
         if is_used:
             raise ValueError(f"tensorkeep's Trainer does not handle {mode}. Use transformers' own")
+
+
+def _not_loaded(model: torch.nn.Module, missing: list[str]) -> list[str]:
+    """Those of the keys that training changes, and that no tie has filled.
+
+    A subclass may save only the trainable parameters, since it builds the rest anew.
+    """
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    filled = {id(parameters[name]) for name in parameters.keys() - set(missing)}
+    never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    return [
+        name
+        for name in parameters.keys() & set(missing).difference(never_saved)
+        if parameters[name].requires_grad and id(parameters[name]) not in filled
+    ]
 
 
 @contextlib.contextmanager

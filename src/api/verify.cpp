@@ -7,6 +7,7 @@
 #include "api/files.hpp"
 #include "folders/archive.hpp"
 #include "folders/dcp.hpp"
+#include "folders/file_list.hpp"
 #include "folders/folder.hpp"
 #include "folders/sharded.hpp"
 #include "formats/lookalikes.hpp"
@@ -225,6 +226,12 @@ void verify_folder(const DirectoryPtr& folder, std::set<std::string>& visited,
       check_data(open(Address{folder}), verdict);
     }));
     return;
+  }
+  if (std::ranges::count(names, kFileListName) > 0) {
+    verdicts.push_back(attempt(folder->location(kFileListName), [&](Verdict& verdict) {
+      for (const ChangedFile& file : find_changed_files(folder))
+        verdict.damage.push_back({{file.path}, file.cause()});
+    }));
   }
   const bool is_store = Store::exists(*folder);
   if (is_store) {

@@ -2,14 +2,18 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+
 #include "api/files.hpp"
 #include "base/depth_guard.hpp"
 #include "folders/dcp.hpp"
+#include "folders/file_list.hpp"
 #include "folders/folder.hpp"
 #include "folders/sharded.hpp"
 #include "formats/lookalikes.hpp"
 #include "io/source_storage.hpp"
 #include "tensorkeep/context.hpp"
+#include "tensorkeep/text.hpp"
 #include "value/compact.hpp"
 #include "value/views.hpp"
 #include "value/walk.hpp"
@@ -93,13 +97,6 @@ class FolderReader {
   int depth_ = 0;
 };
 
-Address place_for(const DirectoryPtr& folder, const std::filesystem::path& path) {
-  DirectoryPtr parent = folder;
-  for (const std::filesystem::path& name : path.parent_path()) parent = parent->subfolder(name);
-  parent->make();
-  return {parent, path.filename()};
-}
-
 void write_bytes(const Node& content, const Address& to) {
   const auto* tensor = content.as<Tensor>();
   const auto* bytes = content.as<Bytes>();
@@ -110,7 +107,14 @@ void write_bytes(const Node& content, const Address& to) {
 
 }  // namespace
 
-Graph read_whole_folder(const DirectoryPtr& folder) { return FolderReader().read(folder); }
+Graph read_whole_folder(const DirectoryPtr& folder) {
+  // Old checkpoints are often stripped of their optimizer, and what is left is still right.
+  for (const ChangedFile& file : find_changed_files(folder)) {
+    if (!file.is_missing)
+      throw CorruptError(fmt::format("{}: {}", in_quotes(file.path), file.cause()));
+  }
+  return FolderReader().read(folder);
+}
 
 std::vector<std::string> write_whole_folder(Node& value, const FolderLayout& layout,
                                             const DirectoryPtr& folder, const Output& output) {
@@ -130,7 +134,8 @@ std::vector<std::string> write_whole_folder(Node& value, const FolderLayout& lay
                                 [&](const auto& file) { return file.first != layout.model; });
   std::vector<std::string> written;
   for (const auto& [path, content] : files) {
-    const Address to = place_for(folder, path);
+    const Address to = address_below(folder, path);
+    to.folder->make();
     if (!layout.checkpoints.contains(path)) {
       with_context([&, &name = path] { return in_quotes(name); },
                    [&, node = content] { write_bytes(*node, to); });

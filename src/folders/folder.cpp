@@ -57,4 +57,9 @@ bool is_unzipped(const std::vector<std::string>& names) {
          (std::ranges::count(names, "version") > 0 || std::ranges::count(names, ".data") > 0);
 }
 
+Address address_below(DirectoryPtr folder, const std::filesystem::path& path) {
+  for (const std::filesystem::path& name : path.parent_path()) folder = folder->subfolder(name);
+  return {std::move(folder), path.filename()};
+}
+
 }  // namespace tensorkeep

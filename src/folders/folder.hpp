@@ -19,4 +19,7 @@ bool is_unzipped(const std::vector<std::string>& names);
 /// Whether the name ends as only a checkpoint's does.
 bool names_checkpoint(std::string_view name);
 
+/// Where a path that has passed is_inside_folder() leads.
+Address address_below(DirectoryPtr folder, const std::filesystem::path& path);
+
 }  // namespace tensorkeep

@@ -96,6 +96,7 @@ class Folders:
                 shutil.rmtree(killed, ignore_errors=True)
             with self._hidden() as hidden:
                 _core.write_folder(copy, _files.resolve_now(hidden / "new"))
+                list_files(hidden / "new")
                 with contextlib.suppress(FileNotFoundError):
                     self._folder(step).rename(hidden / "old")
                 (hidden / "new").rename(self._folder(step))
@@ -146,14 +147,21 @@ class Steps:
         return exported(self._core.address(step), self._scratch)
 
 
+def list_files(folder: str | Path) -> None:
+    """From now on, a file of the folder that is lost or changed counts as damage."""
+    _core.write_file_list(_files.resolve_now(folder))
+
+
 @contextlib.contextmanager
-def verified(folder: str) -> Iterator[str]:
-    if (report := _commands.verify(folder)).damaged:
-        raise CorruptError(
-            " ".join(str(report).split()),
-            file=_files.name_of(folder),
-            remedy="Restore it, or resume from an earlier checkpoint",
-        )
+def verified(folder: str, only_weights: bool = False) -> Iterator[str]:
+    weights = (file for kind in ("safetensors", "bin") for file in Path(folder).rglob(f"*.{kind}"))
+    for part in [file for file in weights if "model" in file.name] if only_weights else [folder]:
+        if (report := _commands.verify(part)).damaged:
+            raise CorruptError(
+                " ".join(str(report).split()),
+                file=_files.name_of(part),
+                remedy="Restore it, or resume from an earlier checkpoint",
+            )
     yield folder
 
 

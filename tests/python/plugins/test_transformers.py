@@ -13,12 +13,13 @@ import transformers
 import tensorkeep as tk
 import zoo
 from servers import free_ports
-from support import DEVICE, child_environment, command_output, flip_bit
+from support import DEVICE, child_environment, command_output, flip_bit, run_command
 from tensorkeep import _core
 from tensorkeep.transformers import Trainer, TrainerMixin
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 DATA = [{"input_ids": [1 + i, 2, 3 + i], "labels": [1 + i, 2, 3 + i]} for i in range(12)]
+FILE_LIST = ".tensorkeep-files.json"
 WHERE = pytest.mark.parametrize("where", ["folders", "store"])
 
 
@@ -51,7 +52,9 @@ def trainer(folder, make=gpt2, cls=Trainer, where="folders", options=None, **arg
     transformers.set_seed(0)
     arguments = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2} | arguments
     kind = transformers.Seq2SeqTrainingArguments
-    settings = kind(folder, use_cpu=DEVICE == "cpu", learning_rate=0.01, logging_steps=2, **arguments)
+    settings = kind(
+        folder, use_cpu=DEVICE == "cpu", learning_rate=0.01, logging_steps=2, **arguments
+    )
     options = (options or {}) | ({"store": f"{folder}-store"} if where == "store" else {})
     return cls(make(), settings, train_dataset=DATA, eval_dataset=DATA, **options)
 
@@ -75,7 +78,7 @@ def test_its_folders_are_the_stock_ones_with_checksums(tmp_path):
     stock, ours = trained(tmp_path / "stock", cls=transformers.Trainer), trained(tmp_path / "ours")
     assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "stock"))
     folder = tmp_path / "ours" / "checkpoint-4"
-    assert sorted(os.listdir(folder)) == sorted(os.listdir(tmp_path / "stock" / "checkpoint-4"))
+    assert set(os.listdir(folder)) == {FILE_LIST, *os.listdir(tmp_path / "stock" / "checkpoint-4")}
     assert tk.verify(folder / "model.safetensors").checksums
     assert_same_weights(
         stock, trained(tmp_path / "a", cls=transformers.Trainer, resume=str(folder))
@@ -173,13 +176,51 @@ def test_a_failed_save_fails_the_training(tmp_path, monkeypatch):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt"])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "optimizer.pt", "trainer_state.json", FILE_LIST]
+)
 def test_a_flipped_bit_is_an_error(tmp_path, name):
     trained(tmp_path, max_steps=2)
     file = tmp_path / "checkpoint-2" / name
     flip_bit(file, file.stat().st_size // 2)
     with pytest.raises(tk.CorruptError, match=name):
         trained(tmp_path, resume="auto")
+    assert run_command("import", file.parent, tmp_path / "store").returncode == 1
+
+
+def test_a_lost_file_is_an_error_until_the_list_is_deleted(tmp_path):
+    trained(tmp_path, max_steps=2)
+    (tmp_path / "checkpoint-2" / "optimizer.pt").unlink()
+    with pytest.raises(tk.CorruptError, match=f"optimizer.pt.*removed.*delete {FILE_LIST}"):
+        trained(tmp_path, resume="auto")
+    command_output("import", tmp_path / "checkpoint-2", tmp_path / "store")
+    (tmp_path / "checkpoint-2" / FILE_LIST).unlink()
+    assert trained(tmp_path, resume="auto")._initial_global_step == 2
+
+
+def test_a_callback_may_change_the_folders(tmp_path):
+    class Tidy(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            (tmp_path / f"checkpoint-{state.global_step}" / "generation_config.json").write_text(
+                "{}"
+            )
+            (tmp_path / f"checkpoint-{state.global_step - 2}" / "optimizer.pt").unlink(True)
+
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    result = trained(tmp_path, options={"callbacks": [Tidy()]}, greater_is_better=True, **best)
+    assert result.state.best_global_step == 2 and tk.verify(tmp_path / "checkpoint-6")
+
+
+def test_a_trainable_weight_that_the_checkpoint_lacks_is_an_error(tmp_path):
+    def with_more(requires_grad):
+        model = gpt2()
+        model.more = torch.nn.Parameter(torch.ones(1), requires_grad)
+        return model
+
+    trained(tmp_path, max_steps=2)
+    with pytest.raises(tk.MismatchError, match="more"):
+        trained(tmp_path, lambda: with_more(True), resume="auto")
+    assert trained(tmp_path, lambda: with_more(False), resume="auto")._initial_global_step == 2
 
 
 def test_half_a_stock_folder_is_passed_over_and_another_model_is_refused(tmp_path):
