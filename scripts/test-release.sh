@@ -53,11 +53,12 @@ check_oldest_torch() {
   $python "${pip[@]}" --force-reinstall --no-deps --no-index --find-links dist tensorkeep
   smoke "$root/$python"
   # The cases that are left out cannot be made with this torch, or need other packages.
-  local newer='uint16 or uint32 or uint64 or jagged or hook or crcs or compute_offsets or outside_its_memory'
-  local others='hf_ or peft or lightning or state_dict_tied or every_protocol_and_container'
+  local newer='uint16 or uint32 or uint64 or jagged or hook or crcs or compute_offsets or outside_its_memory or extension'
+  local others='hf_ or peft or lightning or state_dict_tied or every_protocol_and_container or ranks or an_upload'
   $python -m pytest -q -k "not ($newer or (zoo and buffer) or $others)" \
     tests/python/formats/test_{damage,properties,reading,saving,zoo}.py \
-    tests/python/model/test_{checkpoint,modules}.py tests/python/trust/test_trust.py
+    tests/python/model/test_{checkpoint,modules}.py tests/python/trust/test_trust.py \
+    tests/python/folders/test_dcp.py
 }
 
 [ $# -gt 0 ] || set -- wheels sdist git missing_library oldest_torch

@@ -12,13 +12,14 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple, SupportsFloat, SupportsIndex
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.stateful import Stateful
 
 from tensorkeep import _core
 from tensorkeep._dcp._reader import LoadPlanner, StorageReader
-from tensorkeep._dcp._stager import Stager
+from tensorkeep._dcp._stager import stage
 from tensorkeep._dcp._step_writer import StepWriter
 from tensorkeep._dcp._writer import CheckpointId, StorageWriter
 from tensorkeep._errors import Error
@@ -99,10 +100,13 @@ def async_save(
     is_distributed = dist.is_available() and dist.is_initialized() and not options.get("no_dist")
     if is_distributed and options.get("process_group") is None:
         options["process_group"] = _group_for_saves(dist.group.WORLD)
-    if store:
-        return _background.start(store.directory, lambda: _staged_save(state_dict, writer, options))
-    if not has_own_staging and isinstance(writer, StorageWriter):
-        options["async_stager"] = Stager()
+    place = os.fsdecode(
+        store.directory if store else checkpoint_id or getattr(writer, "_path", None) or ""
+    )
+    if not has_own_staging and isinstance(writer, StorageWriter | StepWriter):
+        return _background.start(
+            place, lambda: _staged_save(state_dict, writer, checkpoint_id, options)
+        )
     response: Any = None
 
     def prepare() -> Callable[[], Any]:
@@ -113,8 +117,7 @@ def async_save(
         upload: Future[Any] = getattr(response, "upload_completion", response)
         return _plain_errors()(upload.result)
 
-    folder = checkpoint_id or getattr(writer, "_path", None) or ""
-    outcome = _background.start(os.fsdecode(folder), prepare)
+    outcome = _background.start(place, prepare)
     if hasattr(response, "upload_completion"):
         return dataclasses.replace(response, upload_completion=outcome)
     return outcome
@@ -244,14 +247,20 @@ def _save(
 
 
 def _staged_save(
-    state_dict: dict[str, Any], writer: dcp.StorageWriter, options: dict[str, Any]
+    state_dict: dict[str, Any],
+    writer: dcp.StorageWriter,
+    folder: CheckpointId,
+    options: dict[str, Any],
 ) -> Callable[[], dcp.Metadata]:
-    """DCP's own thread could not save the same copy a second time."""
+    """Copies the values, and returns what saves them."""
+    group = options.get("process_group")
+    if group is not None and torch.device("cpu") not in group._device_types:
+        raise ValueError("a save in the background needs a process group for the CPU, such as gloo")
     states = {
         key: value.state_dict() if isinstance(value, Stateful) else value
         for key, value in state_dict.items()
     }
-    return functools.partial(_save, Stager().stage(states), writer, None, options)
+    return functools.partial(_save, stage(states), writer, folder, options)
 
 
 @contextmanager
