@@ -121,9 +121,9 @@ class Parser {
   }
 
   void add_verify() {
-    add("verify", "Check a checkpoint, or all in a folder, and name what is damaged", verify,
-        "  tensorkeep verify model.pt\n  tensorkeep verify checkpoint-500/")
-        .add_option("FILE", input_, kInput)
+    add("verify", "Check checkpoints, or all in a folder, and name what is damaged", verify,
+        "  tensorkeep verify model.pt\n  tensorkeep verify checkpoint-500/ step-*.pt")
+        .add_option("FILE", inputs_, kInput)
         ->required();
   }
 

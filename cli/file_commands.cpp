@@ -37,8 +37,10 @@ int show(const Options& options) {
 }
 
 int verify(const Options& options) {
-  const std::vector<Verdict> verdicts = verify(options.input);
-  const std::string label = options.input.label();
+  const bool is_one = options.inputs.size() == 1;
+  const std::vector<Verdict> verdicts =
+      is_one ? verify(options.inputs.front()) : verify_all(options.inputs);
+  const std::string label = is_one ? options.inputs.front().label() : "all";
   options.print(options.json ? verdicts_json(verdicts, label)
                              : render_verdicts(verdicts, label, output_style()));
   const auto has = [&](Verdict::Status status) {

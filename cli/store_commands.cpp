@@ -12,6 +12,11 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+bool is_file(const Address& address) {
+  const auto status = address.name.empty() ? std::nullopt : address.folder->status(address.name);
+  return status && status->kind != Directory::Status::Kind::Folder;
+}
+
 Store existing_store(const Address& address) {
   const DirectoryPtr folder = address.as_folder();
   if (!address.step && Store::exists(*folder)) return Store(folder);
@@ -51,12 +56,10 @@ std::string step_list(const std::vector<std::int64_t>& steps) {
 /// One that the command may make. A slip in the arguments must not make it of a checkpoint.
 Store target_store(const Address& address) {
   const DirectoryPtr folder = address.as_folder();
-  const auto status = address.name.empty() ? std::nullopt : address.folder->status(address.name);
-  const bool is_file = status && status->kind != Directory::Status::Kind::Folder;
   const auto is_foreign = [](const std::string& name) {
     return !name.starts_with('.') && name != "steps" && name != "packs" && name != "lost+found";
   };
-  if (address.step || is_file ||
+  if (address.step || is_file(address) ||
       (!Store::exists(*folder) && std::ranges::any_of(folder->list(), is_foreign))) {
     throw PathError("the last argument must be a store, or a new or empty folder", address.label(),
                     std::errc::invalid_argument);
@@ -139,6 +142,11 @@ int copy(const Options& options) {
 }
 
 int repair(const Options& options) {
+  in_file(options.input.label(), [&] {
+    if (!is_file(options.input)) return;
+    throw FormatError("it is a file, and only a store has the parity to repair it with",
+                      "Recover the tensors that are whole with `tensorkeep convert --salvage`");
+  });
   // Its marker may be what is lost.
   Store store(options.input.as_folder());
   if (options.input.step || store.steps().empty()) existing_store(options.input);

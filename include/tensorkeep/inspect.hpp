@@ -71,4 +71,7 @@ std::string_view name_of(Verdict::Status status);
 /// address itself: if that is missing, is no checkpoint, or is a folder that holds none.
 std::vector<Verdict> verify(const Address& address);
 
+/// verify() for each. What would be thrown for one address becomes its verdict.
+std::vector<Verdict> verify_all(const std::vector<Address>& addresses);
+
 }  // namespace tensorkeep

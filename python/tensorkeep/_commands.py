@@ -100,15 +100,20 @@ def diff(
     *,
     key: str | None = None,
     weights: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    rename_keys: Mapping[str, str] | None = None,
     storage_options: StorageOptions = None,
 ) -> Differences:
     """Compare two files or values, in bounded memory.
+
+    `include`, `exclude` and `rename_keys` are as in `load_state_dict`, and apply to both.
 
     Args:
         key: The path of the part to compare in each.
         weights: Compare just their state dicts, as `load_state_dict` finds them.
     """
-    conversion = _core.Conversion(key, weights, _keywords.selection())
+    conversion = _core.Conversion(key, weights, _keywords.selection(include, exclude, rename_keys))
     roots = []
     for side in (before, after):
         with _file_or_value(side, storage_options) as root:

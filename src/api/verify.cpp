@@ -275,4 +275,15 @@ std::vector<Verdict> verify(const Address& address) {
   return in_file(address.label(), [&] { return verify_unlabelled(address); });
 }
 
+std::vector<Verdict> verify_all(const std::vector<Address>& addresses) {
+  std::vector<Verdict> verdicts;
+  for (const Address& address : addresses) {
+    const Verdict failure = attempt(address.label(), [&](Verdict&) {
+      std::ranges::move(verify_unlabelled(address), std::back_inserter(verdicts));
+    });
+    if (failure.status() != Verdict::Status::Intact) verdicts.push_back(failure);
+  }
+  return verdicts;
+}
+
 }  // namespace tensorkeep

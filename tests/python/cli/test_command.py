@@ -149,6 +149,22 @@ def test_verify(path):
     assert command_json("verify", path)["damaged"]
 
 
+def test_verify_takes_several_names_and_goes_on_past_a_bad_one(path, other, tmp_path):
+    for name in (path, other):
+        tk.save(torch.ones(9), name)
+    assert command_output("verify", path, other) == "all: intact\n"
+    assert run_command("verify", path, tmp_path / "missing.pt").returncode == 2
+    flip_bit(path, record_offset(path, "data/0"))
+    files = command_json("verify", tmp_path / "missing.pt", path, other)["files"]
+    assert [file["status"] for file in files] == ["not checked", "damaged", "intact"]
+
+
+def test_repair_of_a_file_points_to_salvage(path):
+    tk.save(torch.ones(9), path)
+    result = run_command("repair", path)
+    assert result.returncode == 2 and "convert --salvage" in result.stderr
+
+
 def test_verify_without_checksums(path):
     torch.save(torch.ones(2), path, _use_new_zipfile_serialization=False)
     assert "no checksums" in command_output("verify", path)

@@ -40,6 +40,9 @@ def test_results_have_the_fields_and_the_text_of_the_command(path, tmp_path):
         and changes.differences == command_json("diff", path, other, "--weights")["differences"]
     )
     assert not tk.diff(path, net(0))
+    for selection in ({"include": "0.bias"}, {"exclude": ["1", "*.weight"]}):
+        changes = tk.diff(path, other, weights=True, **selection)
+        assert [change["name"] for change in changes.differences] == ["0.bias"]
 
 
 def test_a_notebook_gets_no_markup_from_a_file():
