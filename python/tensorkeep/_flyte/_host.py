@@ -121,7 +121,7 @@ class Host(abc.ABC):
         It is new each time if there is no way to tell, as for a folder or a bucket out of reach.
         """
         url, info = url.partition(_VERSION)[0], {}
-        with contextlib.suppress(OSError), failing_as_os_error(url, True):
+        with contextlib.suppress(OSError, ImportError), failing_as_os_error(url, True):
             fs = self.file_system(url, False)
             fs.invalidate_cache()
             info = fs.info(url)
