@@ -1,6 +1,7 @@
 #include "errors.hpp"
 
 #include "bindings.hpp"
+#include "store/step_reader.hpp"
 #include "tensorkeep/error.hpp"
 
 namespace tensorkeep::python {
@@ -46,7 +47,10 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
                                             "remedy"_a = to_str(advice_for(error.remedy()))));
   } catch (const std::filesystem::filesystem_error& error) {
     const nb::object path = checked(PyUnicode_DecodeFSDefault(error.path1().c_str()));
-    raise(nb::handle(PyExc_OSError)(error.code().value(), to_str(cause_of(error)), path));
+    const nb::object kind = dynamic_cast<const store::Removed*>(&error)
+                                ? error_class("StepRemovedError")
+                                : nb::borrow(PyExc_OSError);
+    raise(kind(error.code().value(), to_str(cause_of(error)), path));
   }
 }
 

@@ -1,5 +1,6 @@
 #include "tensorkeep/store.hpp"
 
+#include "api/files.hpp"
 #include "bindings.hpp"
 #include "store/client.hpp"
 #include "value.hpp"
@@ -17,9 +18,18 @@ void create(Store* self, const Address& address, std::optional<std::size_t> keep
   without_handlers([&] { return new (self) Store(address.as_folder(), {keep_last, keep_best}); });
 }
 
+/// The store's name, and the step or else none for the latest.
+std::optional<std::pair<nb::bytes, std::optional<std::int64_t>>> split(const nb::bytes& name) {
+  const std::optional<StepName> found = split_step({name.c_str(), name.size()});
+  if (!found) return std::nullopt;
+  return std::pair(nb::bytes(found->store.data(), found->store.size()),
+                   found->step == kLatestStep ? std::nullopt : std::optional(found->step));
+}
+
 }  // namespace
 
 void bind_store(nb::module_& module) {
+  module.def("split_step", &split, "name"_a, "src/api/files.hpp documents it.");
   nb::enum_<Goal>(module, "Goal").value("MIN", Goal::Min).value("MAX", Goal::Max);
   nb::class_<KeepBest>(module, "KeepBest")
       .def(nb::init<std::string, Goal, std::size_t>(), "metric"_a, "goal"_a, "count"_a);

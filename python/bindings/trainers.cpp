@@ -11,6 +11,14 @@
 namespace tensorkeep::python {
 namespace {
 
+Value as_folder_value(const Value& files, std::map<std::string, Metadata> checkpoints,
+                      std::string model) {
+  Graph graph;
+  const Dict& copy = *Copier(graph).copy(*files.node)->as<Dict>();
+  graph.set_root(folder_value(graph, copy, {std::move(checkpoints), std::move(model)}));
+  return files.derive(std::move(graph));
+}
+
 void write_folder(const Value& files, const Address& address) {
   without_gil([&] {
     const std::optional<FolderLayout> layout = folder_layout_of(*files.node);
@@ -51,6 +59,8 @@ Value with_entries(const Value& dict, const Value& entries) {
 }  // namespace
 
 void bind_trainers(nb::module_& module) {
+  module.def("folder_value", &as_folder_value, "files"_a, "checkpoints"_a, "model"_a,
+             "src/model/folder_value.hpp documents it.");
   module.def("write_folder", &write_folder, "files"_a, "folder"_a,
              "Write the files of a value that src/model/folder_value.hpp describes.");
   module.def(

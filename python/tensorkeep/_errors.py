@@ -88,6 +88,10 @@ class UnsavableError(Error, RuntimeError, TypeError, pickle.PicklingError):
     __module__ = "tensorkeep"
 
 
+class StepRemovedError(FileNotFoundError):
+    """Another process removed or replaced a store's step while it was being read."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has a type of its own only for a GPU's, and `load_state_dict` keeps just the words."""
     phrases = ("out of memory", "can't allocate memory")

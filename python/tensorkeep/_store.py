@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 import os
-import re
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, TypeAlias
 
 from tensorkeep import _api, _core
+from tensorkeep._errors import StepRemovedError
 from tensorkeep._graph._reduce import capture
 from tensorkeep._io import _background, _files
 from tensorkeep._io._urls import StorageOptions
@@ -100,9 +100,8 @@ class Store:
         while True:
             try:
                 return _api.load(address, *args, **options)
-            except FileNotFoundError as error:
-                # In a bucket, another process's retention may take the latest step from under us.
-                if step is not None or "while it was being read" not in str(error):
+            except StepRemovedError:
+                if step is not None:
                     raise
 
     def path(self, step: SupportsIndex | None = None) -> str:
@@ -112,11 +111,12 @@ class Store:
 
     def _step_named(self, name: str) -> int | None:
         """None unless it names a step of this store. It does not wait for a background save."""
-        found = re.fullmatch(r"(.*?)/?@(\d+|latest)", name)
-        spellings = (self.directory, _files.name_of(self.directory))
-        if not found or os.path.realpath(found[1]) not in map(os.path.realpath, spellings):
+        if (found := _core.split_step(os.fsencode(name))) is None:
             return None
-        return int(found[2]) if found[2].isdigit() else next(reversed(self._core.log()), None)
+        folder, step = os.path.realpath(os.fsdecode(found[0])), found[1]
+        if folder not in map(os.path.realpath, (self.directory, _files.name_of(self.directory))):
+            return None
+        return next(reversed(self._core.log()), None) if step is None else step
 
     def steps(self) -> list[int]:
         """In ascending order."""

@@ -6,6 +6,15 @@
 // What the functions that take an Address have in common.
 namespace tensorkeep {
 
+struct StepName {
+  std::string store;
+  std::int64_t step;  ///< It may be kLatestStep.
+};
+
+/// "run@8" and "run/@8" both name a step of the store "run", and so does "run@latest". It does not
+/// look whether there is such a store.
+std::optional<StepName> split_step(const std::string& name);
+
 /// The file at the address, or null if that is a folder or a step.
 SourcePtr open_if_file(const Address& address);
 

@@ -1,5 +1,6 @@
 #include <charconv>
 
+#include "api/files.hpp"
 #include "tensorkeep/io.hpp"
 #include "tensorkeep/store.hpp"
 #include "tensorkeep/text.hpp"
@@ -25,9 +26,17 @@ Address resolve_url_with(const UrlResolver& resolver, const std::string& url) {
   return url.ends_with('/') ? Address{address.as_folder()} : address;
 }
 
-/// "run@8" and "run/@8" both name a step of the store "run", and so does "run@latest".
 std::optional<Address> as_step(const Address& address) {
-  const std::string& name = address.name;
+  const std::optional<StepName> name = split_step(address.name);
+  if (!name) return std::nullopt;
+  DirectoryPtr folder = Address{address.folder, name->store}.as_folder();
+  if (!Store::exists(*folder) || address.folder->status(address.name)) return std::nullopt;
+  return Address{std::move(folder), "", name->step};
+}
+
+}  // namespace
+
+std::optional<StepName> split_step(const std::string& name) {
   const std::size_t at = name.rfind('@');
   if (at == std::string::npos) return std::nullopt;
   std::int64_t step = kLatestStep;
@@ -35,12 +44,8 @@ std::optional<Address> as_step(const Address& address) {
   const auto parsed = std::from_chars(name.data() + at + 1, end, step);
   if (!name.ends_with("@latest") && (parsed.ec != std::errc() || parsed.ptr != end))
     return std::nullopt;
-  DirectoryPtr folder = Address{address.folder, name.substr(0, at)}.as_folder();
-  if (!Store::exists(*folder) || address.folder->status(name)) return std::nullopt;
-  return Address{std::move(folder), "", step};
+  return StepName{name.substr(0, at), step};
 }
-
-}  // namespace
 
 Address resolve(const std::string& name, const UrlResolver& resolve_url) {
   const Address address = is_url(name) ? resolve_url_with(resolve_url, name) : resolve_path(name);

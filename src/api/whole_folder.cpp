@@ -26,10 +26,8 @@ using Kind = Directory::Status::Kind;
 class FolderReader {
  public:
   Graph read(const DirectoryPtr& folder) {
-    files_.pairs.emplace_back(graph_.text(kFolderKey), nullptr);
     add_folder(folder, "");
-    files_.pairs.front().second = describe_folder(graph_, layout_);
-    graph_.set_root(graph_.add(std::move(files_)));
+    graph_.set_root(folder_value(graph_, std::move(files_), layout_));
     return std::move(graph_);
   }
 

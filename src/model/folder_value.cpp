@@ -3,6 +3,9 @@
 namespace tensorkeep {
 namespace {
 
+/// The key under which the dict has its layout.
+constexpr std::string_view kFolderKey = ".tensorkeep-folder";
+
 template <class Kind>
 const Kind& required(const Node* node) {
   if (!node || !node->is<Kind>()) throw CorruptError("its list of a folder's files is malformed");
@@ -11,7 +14,7 @@ const Kind& required(const Node* node) {
 
 }  // namespace
 
-Node* describe_folder(Graph& graph, const FolderLayout& layout) {
+Node* folder_value(Graph& graph, Dict files, const FolderLayout& layout) {
   Dict checkpoints;
   for (const auto& [name, metadata] : layout.checkpoints) {
     Dict fields;
@@ -22,7 +25,9 @@ Node* describe_folder(Graph& graph, const FolderLayout& layout) {
   Dict description;
   description.pairs = {{graph.text("checkpoints"), graph.add(std::move(checkpoints))},
                        {graph.text("model"), graph.text(layout.model)}};
-  return graph.add(std::move(description));
+  files.pairs.emplace(files.pairs.begin(), graph.text(kFolderKey),
+                      graph.add(std::move(description)));
+  return graph.add(std::move(files));
 }
 
 std::optional<FolderLayout> folder_layout_of(const Node& value) {

@@ -14,10 +14,8 @@ struct FolderLayout {
   std::string model{};                            ///< The one with the weights, if that is known.
 };
 
-/// The key under which the dict has its layout.
-constexpr std::string_view kFolderKey = ".tensorkeep-folder";
-
-Node* describe_folder(Graph& graph, const FolderLayout& layout);
+/// `files` with the layout in front of them.
+Node* folder_value(Graph& graph, Dict files, const FolderLayout& layout);
 
 /// None unless the value is such a dict.
 std::optional<FolderLayout> folder_layout_of(const Node& value);

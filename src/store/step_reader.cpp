@@ -13,13 +13,6 @@
 namespace tensorkeep::store {
 namespace {
 
-class Removed : public PathError {
- public:
-  explicit Removed(const std::string& step)
-      : PathError("the step was removed or replaced while it was being read", step,
-                  std::errc::no_such_file_or_directory) {}
-};
-
 /// One save of a step, as the store changes around it.
 class ReadStep {
  public:

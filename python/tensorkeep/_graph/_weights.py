@@ -16,7 +16,7 @@ from tensorkeep._torch._buffers import dtype_name, dtype_named
 from tensorkeep._torch._targets import shape_of
 from tensorkeep._trust._policy import Policy, require_data
 
-# The core casts among these as it reads, and torch casts the rest from a staging buffer.
+# The core has vector kernels to cast among these as it reads. torch is faster at the rest.
 _CAST_BY_CORE = (torch.float32, torch.bfloat16, torch.float16)
 
 

@@ -42,10 +42,8 @@ class Files:
             self.contents[file.relative_to(folder).as_posix()] = content
 
     def capture(self) -> _core.Node:
-        """As src/model/folder_value.hpp describes."""
         model = next(filter(self.metadata.__contains__, _WEIGHTS), "")
-        layout = {"checkpoints": self.metadata, "model": model}
-        return capture({".tensorkeep-folder": layout, **self.contents})
+        return _core.folder_value(capture(self.contents), self.metadata, model)
 
 
 class Place(Protocol):
@@ -186,13 +184,15 @@ def surplus(steps: list[int], limit: int | None, best: int | None) -> list[int]:
 
 def number_in(name: str) -> int | None:
     """That of a checkpoint's folder, or of a store's step."""
-    number = re.search(r"(?:^checkpoint-|@)(\d+)$", os.path.basename(name))
-    return int(number[1]) if number else None
+    if number := re.fullmatch(r"checkpoint-(\d+)", os.path.basename(name)):
+        return int(number[1])
+    step = _core.split_step(os.fsencode(name))
+    return step[1] if step else None
 
 
 def exists(name: str) -> bool:
     """Whether a checkpoint's folder, or a store's step, is there."""
-    if "@" not in os.path.basename(name):
+    if _core.split_step(os.fsencode(name)) is None:
         return os.path.isdir(name)
     try:
         with _files.parsed(name, True):
