@@ -14,9 +14,10 @@ namespace {
 
 /// What it is, if it is of a known format that we do not read, and else null.
 const char* other_format(const ZipReader& zip) {
+  constexpr const char* kOldScript = "a TorchScript archive from before torch 1.3";
   constexpr std::pair<std::string_view, const char*> kTelltales[] = {
       {"/.data/extern_modules", "a torch.package archive; open it with torch.package"},
-      {"/attributes.pkl", "a TorchScript archive from before torch 1.3"},
+      {"/attributes.pkl", kOldScript},
       {"model.weights.h5", "a Keras model, which tensorkeep does not read"},
   };
   for (const auto& record : zip.records()) {
@@ -25,7 +26,7 @@ const char* other_format(const ZipReader& zip) {
     }
     if (record.name.ends_with("/model.json") &&
         zip.find(record.name.substr(0, record.name.rfind('/')) + "/version"))
-      return kTelltales[1].second;
+      return kOldScript;
   }
   return nullptr;
 }

@@ -151,6 +151,7 @@ class TensorWatch:
 
 
 def _sample_of(tensor: Tensor) -> Tensor:
-    per_dimension = {0: 1, 1: 64, 2: 8}.get(tensor.dim(), 4)
+    """As in bindings/fingerprints.cpp, which reads only the host's memory."""
+    per_dimension = {0: 1, 1: 64, 2: 8}.get(sum(size > 1 for size in tensor.shape), 4)
     steps = tuple(slice(None, None, -(-size // per_dimension) or 1) for size in tensor.shape)
     return torch.cat([tensor.detach()[steps].flatten()]).view(torch.uint8)

@@ -85,7 +85,6 @@ bool is_descriptor(std::string_view bytes, const Record& record) {
 /// Checks what lies around the record's data, up to `end`.
 void check_record(const Source& source, const Record& record, std::string_view entry,
                   std::uint64_t end) {
-  constexpr std::size_t kLongestDescriptor = 24;
   const std::string start =
       source.read_string(record.header_offset, zip::kLocalBytes + record.name.size());
   const std::uint64_t header_size = start.size() + get<std::uint16_t>(start, 28);
@@ -98,8 +97,8 @@ void check_record(const Source& source, const Record& record, std::string_view e
           "header", &record);
   require(record.size > 0 || record.crc == 0, "checksum", &record);
   const std::uint64_t rest = end - data_end;
-  const bool has_descriptor = (record.flags & 8) != 0;
-  require(has_descriptor ? rest <= kLongestDescriptor &&
+  const bool has_descriptor = (record.flags & zip::kHasDescriptor) != 0;
+  require(has_descriptor ? rest <= zip::kLongDescriptor &&
                                is_descriptor(source.read_string(data_end, rest), record)
                          : rest == 0,
           "end", &record);

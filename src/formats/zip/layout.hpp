@@ -19,12 +19,17 @@ constexpr std::size_t kEntryBytes = 46;
 constexpr std::size_t kEnd64Bytes = 56;
 constexpr std::size_t kLocatorBytes = 20;
 constexpr std::size_t kEndBytes = 22;
+/// With its signature, and sizes of 32 or of 64 bits.
+constexpr std::size_t kShortDescriptor = 16;
+constexpr std::size_t kLongDescriptor = 24;
 /// As much of a descriptor as it takes to know one: its signature, its CRC and one size.
 constexpr std::size_t kDescriptorCrcAndSize = 12;
 
 constexpr std::uint16_t kStored = 0;
 constexpr std::uint16_t kDeflated = 8;
 
+constexpr std::uint16_t kEncrypted = 1;
+constexpr std::uint16_t kHasDescriptor = 8;
 /// The flags of the records that torch and we write.
 constexpr std::uint16_t kDescriptorAndUtf8 = 0x0808;
 /// The extra field with which torch aligns a record's data, and the byte that fills it.

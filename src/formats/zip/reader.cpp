@@ -38,7 +38,7 @@ ZipReader::Record take_entry(std::string_view& rest) {
 
 void check_readable(const ZipReader::Record& record) {
   constexpr std::uint64_t kBestDeflateRatio = 1032;
-  if ((record.flags & 1) != 0) {
+  if ((record.flags & zip::kEncrypted) != 0) {
     throw FormatError(fmt::format("record {} is encrypted", in_quotes(record.name)));
   }
   if (record.method != zip::kStored && record.method != zip::kDeflated) {
@@ -70,7 +70,7 @@ void apply_zip64_field(std::string_view extra, ZipReader::Record& record) {
 }
 
 bool ZipReader::Record::is_readable() const {
-  return (flags & 1) == 0 && (method == zip::kStored || method == zip::kDeflated);
+  return (flags & zip::kEncrypted) == 0 && (method == zip::kStored || method == zip::kDeflated);
 }
 
 ZipReader::ZipReader(SourcePtr source, bool verify) : source_(std::move(source)), verify_(verify) {

@@ -18,9 +18,9 @@ namespace {
 
 using Record = ZipReader::Record;
 
-constexpr std::uint16_t kHasDescriptor = 8;
-constexpr std::size_t kShortDescriptor = 16;
-constexpr std::size_t kLongDescriptor = 24;
+using zip::kHasDescriptor;
+using zip::kLongDescriptor;
+using zip::kShortDescriptor;
 
 struct Descriptor {
   std::uint32_t crc;

@@ -125,7 +125,8 @@ void ZipWriter::add(std::string_view name, StoragePtr content) {
   put_local_header(header_, entry);
   plan_.append(header_);
   const std::size_t index = plan_.append_payload(std::move(content));
-  plan_.append_deferred(is_wide(entry.size) ? 24 : 16, [this, index](std::string& out) {
+  const std::size_t size = is_wide(entry.size) ? zip::kLongDescriptor : zip::kShortDescriptor;
+  plan_.append_deferred(size, [this, index](std::string& out) {
     put_descriptor(out, entries_[index], crc_of(index));
   });
 }
