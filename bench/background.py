@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,15 @@ from measure import PREPARE, Row, alternate, sync, timed
 import tensorkeep as tk
 
 
-def stalls(title: str, ours: Callable[[], Any], theirs: Any, folder: Path, runs: int) -> Row:
-    """`ours` makes the value, which is part of the stall."""
+def stalls(
+    title: str,
+    ours: Callable[[], Any],
+    theirs: Any,
+    folder: Path,
+    runs: int,
+    others: Mapping[str, Callable[[], float]] | None = None,
+) -> Row:
+    """`ours` makes the value, which is part of the stall. `others` are further trials."""
 
     def background(is_first: bool) -> float:
         tk.wait(free_memory=is_first)
@@ -36,6 +43,7 @@ def stalls(title: str, ours: Callable[[], Any], theirs: Any, folder: Path, runs:
         "tensorkeep": functools.partial(background, False),
         "tensorkeep, first save": functools.partial(background, True),
         "torch.save, no fsync": plain,
+        **(others or {}),
     }
     return Row(f"background, {title}: the stall", alternate(trials, runs))
 
