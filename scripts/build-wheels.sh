@@ -5,18 +5,21 @@ set -euo pipefail
 . scripts/conda.sh
 
 conda_environment .venv-toolchain gxx_linux-64=14 sysroot_linux-64=2.28 \
-  cli11 fmt isa-l nlohmann_json xxhash zlib zstd
+  cli11 fmt isa-l nlohmann_json zlib zstd
 toolchain=$PWD/.venv-toolchain
 export CXX=$toolchain/bin/x86_64-conda-linux-gnu-g++
 # The C++ library of those systems is too old, so ours is linked in, and hidden from torch's.
 export LDFLAGS="-static-libstdc++ -Wl,--exclude-libs,ALL -Wl,-rpath-link,$toolchain/lib"
 export CMAKE_ARGS="-DCMAKE_PREFIX_PATH=$toolchain -DTENSORKEEP_HEADER_ONLY_FMT=ON"
 
-# conda-forge's Highway needs a newer libgcc than those systems have, and Debian 12's does not.
+# These two are Debian 12's. conda-forge's Highway needs a newer libgcc than those systems have, and
+# its xxHash does not choose the widest vectors at run time.
 mkdir -p build/portable-include
-ln -sfn /usr/include/hwy build/portable-include/hwy
-CMAKE_ARGS+=" -DTENSORKEEP_hwy_INCLUDE_DIR=$PWD/build/portable-include"
-CMAKE_ARGS+=" -DTENSORKEEP_hwy_LIBRARY=/usr/lib/x86_64-linux-gnu/libhwy.so"
+ln -sfn /usr/include/{hwy,xxhash.h,xxh_x86dispatch.h} build/portable-include/
+for library in hwy xxhash; do
+  CMAKE_ARGS+=" -DTENSORKEEP_${library}_INCLUDE_DIR=$PWD/build/portable-include"
+  CMAKE_ARGS+=" -DTENSORKEEP_${library}_LIBRARY=/usr/lib/x86_64-linux-gnu/lib$library.so"
+done
 
 # Both Pythons use the same build tools, or else the second would compile the core again.
 tools=$PWD/build/portable-tools

@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${sources})
-target_link_libraries(_core PRIVATE tensorkeep_commands tensorkeep_internals)
+target_link_libraries(_core PRIVATE tensorkeep_commands tensorkeep_internals tensorkeep::xxhash)
 target_precompile_headers(_core PRIVATE gil.hpp)
 install(TARGETS _core LIBRARY DESTINATION tensorkeep COMPONENT command)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
