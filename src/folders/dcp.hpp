@@ -62,11 +62,8 @@ inline bool is_own_file(const std::string& name) {
   return name == kCatalogName || is_shard_name(name);
 }
 
-/// Before any rank writes. It removes the shards of ours that no catalog names, and returns the
-/// rest.
-///
-/// Those are what a killed save left, or else what another job is still saving, and then that job's
-/// commit fails. Removing them after our own commit could break a later one of that job's.
+/// Before any rank writes. It removes the shards of ours that no catalog names, which fails the
+/// save of any other job that has not begun to commit them. Returns those of the old checkpoint.
 std::vector<std::string> begin_save(const Directory& folder);
 
 /// Makes the folder hold `catalog`, whose shards must be there, and then removes `old_shards`.

@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import random
+import time
 import uuid
 import zlib
 
@@ -177,6 +178,47 @@ def test_a_commit_removes_no_shard_that_another_job_may_commit(folder):
     assert_equal(state(), restored(folder))
     second.resume()
     assert_equal(state(3), restored(folder))
+
+
+def test_the_shards_of_a_job_that_is_committing_are_left_for_an_hour(folder):
+    dcp.save(state(), checkpoint_id=folder)
+    (shard := folder / f"shard-00000-{0:016}.safetensors").touch()
+    (intent := folder / f".committing-{int(time.time())}-0").write_text(shard.name)
+    dcp.save(state(2), checkpoint_id=folder)
+    assert shard.exists()
+    intent.rename(folder / f".committing-{int(time.time()) - 4000}-0")
+    dcp.save(state(3), checkpoint_id=folder)
+    assert len(os.listdir(folder)) == 2
+    assert_equal(state(3), restored(folder))
+
+
+@pytest.mark.long
+def test_two_jobs_that_race_and_are_killed_leave_a_checkpoint(folder):
+    script = """
+        import contextlib, os, random, signal, sys, time, warnings, torch, tensorkeep as tk
+        from tensorkeep import dcp
+
+        warnings.simplefilter("ignore")
+        folder, value = sys.argv[1], {"w": torch.arange(9)}
+        dcp.save(value, checkpoint_id=folder)
+
+        def start():
+            if job := os.fork():
+                return job
+            while True:
+                with contextlib.suppress(tk.UnsavableError):
+                    dcp.save(value, checkpoint_id=folder)
+
+        for _ in range(300):
+            jobs = [start(), start()]
+            time.sleep(random.uniform(0.01, 0.08))
+            for job in jobs:
+                os.kill(job, signal.SIGKILL)
+            assert all(os.waitpid(job, 0)[1] == signal.SIGKILL for job in jobs)
+            assert torch.equal(tk.load(folder)["w"], value["w"])
+        print("whole")
+    """
+    assert run_python(script, folder) == "whole"
 
 
 def test_nothing_is_committed_without_its_shards(folder, tmp_path):
