@@ -51,8 +51,10 @@ int verify(const Options& options) {
 }
 
 int diff(const Options& options) {
-  const File before = open_converted(options.input, options.conversion);
-  const File after = open_converted(options.other, options.conversion);
+  const Conversion part{.key = options.conversion.key, .weights = options.conversion.weights};
+  File before = open_converted(options.input, part);
+  File after = open_converted(options.other, part);
+  select_in_both(before.graph, after.graph, options.conversion.selection);
   const std::vector<Difference> differences = diff(before.root(), after.root());
   options.print(options.json ? differences_json(differences)
                              : render_differences(differences, output_style()));

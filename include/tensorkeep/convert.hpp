@@ -39,6 +39,9 @@ struct ConversionReport {
 /// Reading a tensor later throws MismatchError if the cast overflows.
 ConversionReport convert(Graph& graph, const Conversion& conversion);
 
+/// Applies a selection to two dicts that are to be compared. A rule need only apply to one of them.
+void select_in_both(Graph& first, Graph& second, const Selection& selection);
+
 /// Opens `from`, converts it, and saves it with its metadata, in bounded memory. `to` is a file, or
 /// a folder if it is one, has no name, or is to get shards and has no suffix. From a model's
 /// folder to another, its configuration and tokenizer go along.

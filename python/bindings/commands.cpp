@@ -76,11 +76,16 @@ void bind_reading_commands(nb::module_& module) {
       "address"_a, released);
   module.def(
       "diff",
-      [](const Value& before, const Value& after) -> Rendered {
-        const std::vector<Difference> differences = diff(*before.node, *after.node);
+      [](const Value& before, const Value& after, const Selection& selection) -> Rendered {
+        Graph first;
+        Graph second;
+        first.set_root(selection.is_empty() ? before.node : Copier(first).copy(*before.node));
+        second.set_root(selection.is_empty() ? after.node : Copier(second).copy(*after.node));
+        select_in_both(first, second, selection);
+        const std::vector<Difference> differences = diff(*first.root(), *second.root());
         return {differences_json(differences), render_differences(differences, {})};
       },
-      "before"_a, "after"_a, released);
+      "before"_a, "after"_a, "selection"_a, released);
 }
 
 void bind_conversions(nb::module_& module) {

@@ -107,18 +107,20 @@ def diff(
 ) -> Differences:
     """Compare two files or values, in bounded memory.
 
-    `include`, `exclude` and `rename_keys` are as in `load_state_dict`, and apply to both.
+    `include`, `exclude` and `rename_keys` are as in `load_state_dict`, and need only match
+    on one side.
 
     Args:
         key: The path of the part to compare in each.
         weights: Compare just their state dicts, as `load_state_dict` finds them.
     """
-    conversion = _core.Conversion(key, weights, _keywords.selection(include, exclude, rename_keys))
+    conversion = _core.Conversion(key, weights, _keywords.selection())
     roots = []
     for side in (before, after):
         with _file_or_value(side, storage_options) as root:
             roots.append(_core.converted(root, conversion))
-    return Differences(*_core.diff(*roots))
+    selection = _keywords.selection(include, exclude, rename_keys)
+    return Differences(*_core.diff(roots[0], roots[1], selection))
 
 
 def convert(

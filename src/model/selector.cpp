@@ -1,5 +1,6 @@
 #include "model/selector.hpp"
 
+#include <fmt/format.h>
 #include <fnmatch.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 
 #include "base/depth_guard.hpp"
 #include "tensorkeep/checkpoint.hpp"
+#include "tensorkeep/convert.hpp"
 #include "tensorkeep/error.hpp"
 #include "tensorkeep/text.hpp"
 #include "value/budget.hpp"
@@ -31,12 +33,16 @@ std::string label_of(const Node& key) {
 
 class DictFilter {
  public:
-  DictFilter(Graph& graph, const Selection& selection)
-      : graph_(graph), selector_(selection), selection_(selection), budget_({graph.root()}) {}
+  DictFilter(Graph& graph, Selector& selector)
+      : graph_(graph),
+        selector_(selector),
+        selection_(selector.selection()),
+        budget_({graph.root()}) {}
 
-  std::vector<std::string> run(UnusedRules unused) {
+  std::vector<std::string> run() {
+    if (!graph_.root()->is<Dict>())
+      throw FormatError("it has no keys to select or rename", Remedy::Action::TakeWeights);
     Dict result = filter(*graph_.root()->as<Dict>(), "", "");
-    if (unused == UnusedRules::Refuse) selector_.require_all_used();
     if (result.attributes && !selection_.rename.empty()) rename_versions(result);
     graph_.set_root(graph_.add(std::move(result)));
     return std::move(skipped_);
@@ -102,7 +108,7 @@ class DictFilter {
   }
 
   Graph& graph_;
-  Selector selector_;
+  Selector& selector_;
   const Selection& selection_;
   Budget budget_;
   std::vector<std::string> skipped_;
@@ -149,25 +155,35 @@ bool Selector::takes(std::initializer_list<std::string> names) {
   return !excludes(names) && is_included;
 }
 
-void Selector::require_all_used() const {
+void Selector::require_all_used(std::string_view where) const {
   if (!selection_.rename.empty() && !has_renamed_) {
     throw FormatError(
-        "none of its top-level keys starts with " + in_quotes(selection_.rename.begin()->first) +
+        fmt::format("no top-level key in {} starts with ", where) +
+        in_quotes(selection_.rename.begin()->first) +
         (selection_.rename.size() > 1 ? ", or with any other that is to be renamed" : ""));
   }
   for (const auto* patterns : {&selection_.include, &selection_.exclude}) {
     for (const std::string& pattern : *patterns) {
       if (!used_patterns_.contains(&pattern))
-        throw FormatError("nothing in it matches the pattern " + in_quotes(pattern));
+        throw FormatError(
+            fmt::format("nothing in {} matches the pattern {}", where, in_quotes(pattern)));
     }
   }
 }
 
 std::vector<std::string> select(Graph& graph, const Selection& selection, UnusedRules unused) {
   if (selection.is_empty()) return {};
-  if (!graph.root()->is<Dict>())
-    throw FormatError("it has no keys to select or rename", Remedy::Action::TakeWeights);
-  return DictFilter(graph, selection).run(unused);
+  Selector selector(selection);
+  std::vector<std::string> skipped = DictFilter(graph, selector).run();
+  if (unused == UnusedRules::Refuse) selector.require_all_used();
+  return skipped;
+}
+
+void select_in_both(Graph& first, Graph& second, const Selection& selection) {
+  if (selection.is_empty()) return;
+  Selector selector(selection);
+  for (Graph* graph : {&first, &second}) DictFilter(*graph, selector).run();
+  selector.require_all_used("either side");
 }
 
 }  // namespace tensorkeep

@@ -20,8 +20,10 @@ class Selector {
   bool excludes(std::initializer_list<std::string> names);
   bool takes(std::initializer_list<std::string> names);
 
-  /// Throws FormatError for a rule that no name has met.
-  void require_all_used() const;
+  /// Throws FormatError for a rule that no name has met. `where` is what the names came from.
+  void require_all_used(std::string_view where = "it") const;
+
+  const Selection& selection() const { return selection_; }
 
  private:
   bool matches(const std::vector<std::string>& patterns, std::initializer_list<std::string> names);

@@ -231,7 +231,7 @@ def test_a_cast_leaves_counters_and_scales(path, other):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--strip-prefix x.", "none of its top-level keys"),
+        ("--strip-prefix x.", "no top-level key in it"),
         ("--strip-prefix a.", "two of its keys"),
         ("--key absent", "nothing under"),
         ("--dtype int8", "must be one of"),

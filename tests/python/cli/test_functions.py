@@ -45,6 +45,15 @@ def test_results_have_the_fields_and_the_text_of_the_command(path, tmp_path):
         assert [change["name"] for change in changes.differences] == ["0.bias"]
 
 
+def test_a_rule_of_diff_need_only_apply_to_one_side(path, tmp_path):
+    tk.save({"w": torch.ones(1)}, path)
+    tk.save({"m.w": torch.ones(1), "new": 1}, other := tmp_path / "other.pt")
+    assert not tk.diff(path, other, exclude="new", rename_keys={"m.": ""})
+    assert command_json("diff", other, path, "--exclude=new", "--rename-keys=m.=")["same"]
+    with pytest.raises(tk.FormatError, match="either side"):
+        tk.diff(path, other, exclude="typo")
+
+
 def test_a_notebook_gets_no_markup_from_a_file():
     page = tk.show({"<script>": torch.ones(1)})._repr_html_()
     assert "&lt;script&gt;" in page and "<script" not in page
