@@ -20,7 +20,9 @@ bool is_file(const Address& address) {
 Store existing_store(const Address& address) {
   const DirectoryPtr folder = address.as_folder();
   if (!address.step && Store::exists(*folder)) return Store(folder);
-  return in_file(address.label(), []() -> Store { throw FormatError("it is not a store"); });
+  return in_file(address.label(), [&]() -> Store {
+    throw FormatError(address.step ? "it is one step, and not a store" : "it is not a store");
+  });
 }
 
 // In ASCII alone, so that it is safe on a terminal.

@@ -209,7 +209,8 @@ void require_whole_index(const Folder& folder, const std::vector<std::string>& n
     CorruptError error(
         fmt::format("packs/{} is newer than anything in steps/, so the store is not whole",
                     printable(name)),
-        "If it is being copied, let that finish");
+        "If it is being copied, let that finish. Otherwise `tensorkeep copy` its steps to a new "
+        "store");
     error.set_file(printable(folder.label_of(std::nullopt)));
     throw CorruptError(error);
   }

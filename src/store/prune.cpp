@@ -15,7 +15,7 @@ namespace {
 
 [[noreturn]] void refuse(std::int64_t step, std::string_view why) {
   throw CorruptError(fmt::format("pruning is refused, because step {} is damaged: {}", step, why),
-                     "Restore its files, save over it or discard it");
+                     "Restore its files, save over it, or prune by a rule that does not keep it");
 }
 
 std::set<std::int64_t> steps_to_keep(const Index& index, const Pruning& pruning) {
