@@ -63,6 +63,7 @@ void bind_trainers(nb::module_& module) {
              "src/model/folder_value.hpp documents it.");
   module.def("write_folder", &write_folder, "files"_a, "folder"_a,
              "Write the files of a value that src/model/folder_value.hpp describes.");
+  module.attr("FILE_LIST_NAME") = kFileListName;
   module.def(
       "write_file_list",
       [](const Address& folder) { without_gil([&] { write_file_list(folder.as_folder()); }); },

@@ -19,11 +19,10 @@ from transformers import TrainerCallback, TrainerState, modeling_utils
 from transformers.trainer import TRAINER_STATE_NAME
 
 from tensorkeep import _api
-from tensorkeep._errors import MismatchError
 from tensorkeep._io import _background, _files
 from tensorkeep._loading import require_loadable
 from tensorkeep._store import Store
-from tensorkeep._trainers import _places
+from tensorkeep._trainers import _keys, _places
 from tensorkeep._trainers._hosts import replacing, require_version
 from tensorkeep._trust._resolver import package_names
 
@@ -180,9 +179,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return write_and_rotate
 
         _background.start(place.name, prepare)
-        if self._must_wait():
+        is_folder_used = self._may_use_folder()
+        is_awaited = is_folder_used if self._in_background is None else not self._in_background
+        if is_awaited or self.args.push_to_hub:
             _background.wait()
-            self._open_to_callbacks = None if self.store else place.name_of(step)
+        if is_awaited and is_folder_used and not self.store:
+            # Or a kill in the middle of a callback's changes would leave it looking damaged.
+            self._open_to_callbacks = place.name_of(step)
+            _places.unlist_files(self._open_to_callbacks)
         if self.args.push_to_hub:
             self._push_from_checkpoint(place.name_of(step))
 
@@ -211,12 +215,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 files.metadata |= other.metadata
         return files
 
-    def _must_wait(self) -> bool:
-        if self.args.push_to_hub:
-            return True
-        if self._in_background is not None:
-            return not self._in_background
-        return any(map(_reads_checkpoint, self.callback_handler.callbacks))
+    def _may_use_folder(self) -> bool:
+        """Whether a subclass or a callback may read or change a folder that has just been saved."""
+        is_overridden = type(self)._save_checkpoint is not TrainerMixin._save_checkpoint
+        return is_overridden or any(map(_reads_checkpoint, self.callback_handler.callbacks))
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         _background.wait()
@@ -253,7 +255,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return _api.load(file, map_location, **self._trust)
 
         self._loading_from = folder
-        with replacing(torch, "load", load):
+        with replacing(torch, "load", load), _keys.checking_adapters():
             yield
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -285,23 +287,20 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _issue_warnings_after_load(self, load_result: Any) -> None:
         """The host only warns. Some models are rightly saved under other keys than they have."""
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        left_over = load_result.unexpected_keys or _not_loaded(self.model, load_result.missing_keys)
-        if not left_over:
-            if isinstance(model, transformers.PreTrainedModel):
-                super()._issue_warnings_after_load(load_result)
-            return
-        if load_result.unexpected_keys and isinstance(model, transformers.PreTrainedModel):
+        folder, is_pretrained = self._loading_from, isinstance(model, transformers.PreTrainedModel)
+        assert folder is not None
+        if not any(load_result) and any(Path(folder).rglob("adapter_model.*")):
+            return  # For an adapter, which has been checked, the host makes this result up.
+        if load_result.unexpected_keys and is_pretrained:
             saved, report = type(model).from_pretrained(
-                self._loading_from, config=model.config, dtype=model.dtype, output_loading_info=True
+                folder, config=model.config, dtype=model.dtype, output_loading_info=True
             )
-            left_over = [*report["unexpected_keys"], *report["missing_keys"]]
-            if not left_over:
-                model.load_state_dict(saved.state_dict())
-                return
-        raise MismatchError(
-            f"its weights are not those of this model: {sorted(left_over)[:5]}",
-            file=_files.name_of(self._loading_from or ""),
-        )
+            _keys.require_none(folder, report["missing_keys"], report["unexpected_keys"])
+            model.load_state_dict(saved.state_dict())
+            return
+        _keys.require_loaded(self.model, folder, *load_result)
+        if is_pretrained:
+            super()._issue_warnings_after_load(load_result)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
@@ -321,21 +320,6 @@ def _refuse_other_modes(trainer: Any) -> None:
     for mode, is_used in modes.items():
         if is_used:
             raise ValueError(f"tensorkeep's Trainer does not handle {mode}. Use transformers' own")
-
-
-def _not_loaded(model: torch.nn.Module, missing: list[str]) -> list[str]:
-    """Those of the keys that training changes, and that no tie has filled.
-
-    A subclass may save only the trainable parameters, since it builds the rest anew.
-    """
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    filled = {id(parameters[name]) for name in parameters.keys() - set(missing)}
-    never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
-    return [
-        name
-        for name in parameters.keys() & set(missing).difference(never_saved)
-        if parameters[name].requires_grad and id(parameters[name]) not in filled
-    ]
 
 
 @contextlib.contextmanager

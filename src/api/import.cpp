@@ -6,6 +6,7 @@
 
 #include "api/whole_folder.hpp"
 #include "base/limits.hpp"
+#include "folders/file_list.hpp"
 #include "folders/folder.hpp"
 #include "folders/sharded.hpp"
 #include "store/client.hpp"
@@ -104,7 +105,7 @@ class Plan {
 
   static bool holds_checkpoint(const Directory& folder) {
     return std::ranges::any_of(folder.list(), [](const std::string& name) {
-      return may_be_checkpoint(name) || name == "trainer_state.json";
+      return may_be_checkpoint(name) || name == kTrainerStateName;
     });
   }
 
@@ -119,8 +120,8 @@ class Plan {
 /// What transformers' Trainer logged at that step.
 Metrics logged_metrics(const Directory& folder, std::int64_t step) {
   Metrics metrics;
-  if (!folder.status("trainer_state.json")) return metrics;
-  const SourcePtr source = folder.open("trainer_state.json");
+  if (!folder.status(kTrainerStateName)) return metrics;
+  const SourcePtr source = folder.open(kTrainerStateName);
   if (source->size() > limits::kHeaderBytes) return metrics;
   // Python writes these, which JSON does not have.
   static const std::regex kNotFinite(": (NaN|-?Infinity)");

@@ -230,7 +230,7 @@ void verify_folder(const DirectoryPtr& folder, std::set<std::string>& visited,
   if (std::ranges::count(names, kFileListName) > 0) {
     verdicts.push_back(attempt(folder->location(kFileListName), [&](Verdict& verdict) {
       for (const ChangedFile& file : find_changed_files(folder))
-        verdict.damage.push_back({{file.path}, file.cause()});
+        verdict.damage.push_back({{file.path}, file.cause});
     }));
   }
   const bool is_store = Store::exists(*folder);

@@ -106,11 +106,8 @@ void write_bytes(const Node& content, const Address& to) {
 }  // namespace
 
 Graph read_whole_folder(const DirectoryPtr& folder) {
-  // Old checkpoints are often stripped of their optimizer, and what is left is still right.
-  for (const ChangedFile& file : find_changed_files(folder)) {
-    if (!file.is_missing)
-      throw CorruptError(fmt::format("{}: {}", in_quotes(file.path), file.cause()));
-  }
+  if (const std::vector<ChangedFile> changed = find_changed_files(folder); !changed.empty())
+    throw CorruptError(fmt::format("{}: {}", in_quotes(changed[0].path), changed[0].cause));
   return FolderReader().read(folder);
 }
 
@@ -146,6 +143,7 @@ std::vector<std::string> write_whole_folder(Node& value, const FolderLayout& lay
     std::ranges::move(write_output(graph, layout.checkpoints.at(path), to, how),
                       std::back_inserter(written));
   }
+  if (value.as<Dict>()->find(kTrainerStateName)) write_file_list(folder);
   return written;
 }
 

@@ -9,6 +9,7 @@
 // when one without checksums of its own is damaged. docs/formats/trainer-folder.md specifies it.
 namespace tensorkeep {
 
+constexpr const char* kTrainerStateName = "trainer_state.json";
 constexpr const char* kFileListName = ".tensorkeep-files.json";
 
 /// Lists the files that are in the folder and below it now, but for hidden ones.
@@ -16,9 +17,7 @@ void write_file_list(const DirectoryPtr& folder);
 
 struct ChangedFile {
   std::string path;
-  bool is_missing = false;
-
-  std::string cause() const;
+  std::string cause;
 };
 
 /// The listed files that are not as they were. A folder without a list has none. Throws

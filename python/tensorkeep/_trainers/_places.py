@@ -73,9 +73,11 @@ class Folders:
         self._run, self._as_given = Path(self.name), run
 
     def steps(self) -> list[int]:
-        # The stock Trainer writes this file last, and leaves a folder without it if it is killed.
-        states = self._run.glob("checkpoint-*/trainer_state.json")
-        steps = (number_in(file.parent.name) for file in states)
+        # The stock Trainer writes its state last, and leaves a folder without it if it is killed.
+        # One of ours that lacks it has lost it.
+        signs = ("trainer_state.json", _core.FILE_LIST_NAME)
+        files = (file for sign in signs for file in self._run.glob(f"checkpoint-*/{sign}"))
+        steps = {number_in(file.parent.name) for file in files}
         return sorted(step for step in steps if step is not None)
 
     def name_of(self, step: int) -> str:
@@ -94,7 +96,6 @@ class Folders:
                 shutil.rmtree(killed, ignore_errors=True)
             with self._hidden() as hidden:
                 _core.write_folder(copy, _files.resolve_now(hidden / "new"))
-                list_files(hidden / "new")
                 with contextlib.suppress(FileNotFoundError):
                     self._folder(step).rename(hidden / "old")
                 (hidden / "new").rename(self._folder(step))
@@ -145,19 +146,27 @@ class Steps:
         return exported(self._core.address(step), self._scratch)
 
 
-def list_files(folder: str | Path) -> None:
+def list_files(folder: str) -> None:
     """From now on, a file of the folder that is lost or changed counts as damage."""
     _core.write_file_list(_files.resolve_now(folder))
+
+
+def unlist_files(folder: str) -> None:
+    Path(folder, _core.FILE_LIST_NAME).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def verified(folder: str, only_weights: bool = False) -> Iterator[str]:
     weights = (file for kind in ("safetensors", "bin") for file in Path(folder).rglob(f"*.{kind}"))
     for part in [file for file in weights if "model" in file.name] if only_weights else [folder]:
-        if (report := _commands.verify(part)).damaged:
+        for damage in _commands.verify(part).damage:
+            # The list of files is sound if it names what is not.
+            file, names = Path(damage.get("file", part)).name, damage["names"]
+            places = names if names and file == _core.FILE_LIST_NAME else [file, *names[:1]]
             raise CorruptError(
-                " ".join(str(report).split()),
-                file=_files.name_of(part),
+                damage["cause"],
+                file=_files.name_of(folder),
+                place=_core.printable(": ".join(places)),
                 remedy="Restore it, or resume from an earlier checkpoint",
             )
     yield folder

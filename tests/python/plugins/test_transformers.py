@@ -103,6 +103,7 @@ def test_a_step_of_its_store_exports_as_a_folder(tmp_path):
     assert not os.listdir(tmp_path / "run") and "loss" in ours.store.metrics()[4]
     command_output("export", ours.store.path(4), folder := tmp_path / "checkpoint-4")
     assert_same_weights(ours, trained(tmp_path / "a", cls=transformers.Trainer, resume=str(folder)))
+    assert (folder / FILE_LIST).exists() and tk.verify(folder)
     assert_same_weights(ours, trained(tmp_path / "b", resume=ours.store.path(2)))
     assert_same_weights(ours, trained(tmp_path / "run", where="store", resume=4))
     for resume in (None, folder):
@@ -193,9 +194,53 @@ def test_a_lost_file_is_an_error_until_the_list_is_deleted(tmp_path):
     (tmp_path / "checkpoint-2" / "optimizer.pt").unlink()
     with pytest.raises(tk.CorruptError, match=f"optimizer.pt.*removed.*delete {FILE_LIST}"):
         trained(tmp_path, resume="auto")
-    command_output("import", tmp_path / "checkpoint-2", tmp_path / "store")
+    assert run_command("import", tmp_path / "checkpoint-2", tmp_path / "store").returncode == 1
     (tmp_path / "checkpoint-2" / FILE_LIST).unlink()
     assert trained(tmp_path, resume="auto")._initial_global_step == 2
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt"])
+def test_a_file_of_another_step_is_an_error(tmp_path, name):
+    trained(tmp_path, max_steps=4)
+    (tmp_path / "checkpoint-2" / name).replace(tmp_path / "checkpoint-4" / name)
+    with pytest.raises(tk.CorruptError, match=f"checkpoint-4: {name}: it has changed"):
+        trained(tmp_path, resume="auto")
+
+
+def test_a_run_that_dies_in_a_callback_resumes(tmp_path):
+    class Dies(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            (tmp_path / "checkpoint-2" / "generation_config.json").write_text("{}")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path, options={"callbacks": [Dies()]})
+    assert trained(tmp_path, resume="auto")._initial_global_step == 2
+
+
+def test_a_subclass_may_add_to_the_folder(tmp_path):
+    class Mine(Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            torch.save(1, tmp_path / f"checkpoint-{self.state.global_step}" / "more.pt")
+
+    trained(tmp_path, cls=Mine, max_steps=2)
+    assert "more.pt" in (tmp_path / "checkpoint-2" / FILE_LIST).read_text()
+
+
+def test_another_adapter_and_another_tying_are_refused(tmp_path):
+    def other_adapter():
+        return peft.get_peft_model(gpt2(), peft.LoraConfig(r=2, target_modules=["c_fc"]))
+
+    def untied():
+        model = gpt2()
+        model.lm_head.weight = torch.nn.Parameter(torch.rand_like(model.lm_head.weight))
+        return model
+
+    for saved, resumed, words in [(lora, other_adapter, "it lacks.*c_fc"), (untied, gpt2, "ties")]:
+        trained(folder := tmp_path / saved.__name__, saved, max_steps=2)
+        with pytest.raises(tk.MismatchError, match=words):
+            trained(folder, resumed, resume="auto")
 
 
 def test_a_callback_may_change_the_folders(tmp_path):
@@ -226,6 +271,9 @@ def test_a_trainable_weight_that_the_checkpoint_lacks_is_an_error(tmp_path):
 def test_half_a_stock_folder_is_passed_over_and_another_model_is_refused(tmp_path):
     trained(tmp_path, max_steps=4)
     (tmp_path / "checkpoint-4" / "trainer_state.json").unlink()
+    with pytest.raises(tk.CorruptError, match=r"trainer_state\.json"):
+        trained(tmp_path, resume="auto")
+    (tmp_path / "checkpoint-4" / FILE_LIST).unlink()
     assert trained(tmp_path, resume="auto")._initial_global_step == 2
     with pytest.raises(tk.MismatchError, match="not those of this model"):
         trained(tmp_path, Plain, resume="auto")

@@ -120,7 +120,8 @@ def test_a_trainer_resumes_from_a_folder_that_went_through_a_store(folder, tmp_p
     assert tk.digest(tk.load_state_dict(store.path(2))) == tk.digest(tk.load_state_dict(original))
 
     command_output("export", store.path(2), exported := tmp_path / "checkpoint-2")
-    assert [file.name for file in files_of(exported)] == [file.name for file in files_of(original)]
+    names = [file.name for file in files_of(original)]
+    assert [file.name for file in files_of(exported)] == [".tensorkeep-files.json", *names]
     for name in ("tokenizer.json", "config.json", "training_args.bin"):
         assert (exported / name).read_bytes() == (original / name).read_bytes()
     assert "not empty" in run_command("export", store.path(4), exported).stderr
