@@ -34,7 +34,7 @@ function(tensorkeep_add_layer name)
     PRIVATE tensorkeep_settings ${tensorkeep_libraries})
 
   # Parsing these would be half of the time that most files take.
-  if(tensorkeep_top_layer)
+  if(tensorkeep_top_layer AND NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
     target_precompile_headers(tensorkeep_${name} REUSE_FROM tensorkeep_base)
   else()
     target_precompile_headers(tensorkeep_${name} PRIVATE <algorithm> <deque> <filesystem> <functional>
