@@ -93,6 +93,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             finally:
                 _background.settle()
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As the host's. If it saves into a checkpoint's folder, that does not count as damage."""
+        super().save_model(output_dir, _internal_call)
+        if output_dir and self.args.should_save and _places.has_list(output_dir):
+            _places.list_files(output_dir)
+
     def _place(self) -> _places.Place:
         if self.store is None:
             return _places.Folders(super()._get_output_dir(self._trial))
@@ -130,7 +136,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _opened(
         self, name: str, only_weights: bool = False
     ) -> contextlib.AbstractContextManager[str]:
-        if os.path.isfile(os.path.join(name, TRAINER_STATE_NAME)):
+        if _places.is_finished(name):
             return _places.verified(name, only_weights)
         if (step := self._place().step_named(name)) is not None:
             return self._place().opened(step)

@@ -140,6 +140,7 @@ bool is_shard_name(const std::string& name) {
 Names begin_save(const Directory& folder) {
   const NameSet names = names_in(folder);
   if (names.empty()) return {};
+  folder.remove_abandoned();
   const std::optional<NameSet> committed = committed_shards(folder);
   Names old;
   Names uncommitted;

@@ -73,11 +73,8 @@ class Folders:
         self._run, self._as_given = Path(self.name), run
 
     def steps(self) -> list[int]:
-        # The stock Trainer writes its state last, and leaves a folder without it if it is killed.
-        # One of ours that lacks it has lost it.
-        signs = ("trainer_state.json", _core.FILE_LIST_NAME)
-        files = (file for sign in signs for file in self._run.glob(f"checkpoint-*/{sign}"))
-        steps = {number_in(file.parent.name) for file in files}
+        folders = filter(is_finished, self._run.glob("checkpoint-*"))
+        steps = (number_in(folder.name) for folder in folders)
         return sorted(step for step in steps if step is not None)
 
     def name_of(self, step: int) -> str:
@@ -144,6 +141,15 @@ class Steps:
 
     def opened(self, step: int) -> contextlib.AbstractContextManager[str]:
         return exported(self._core.address(step), self._scratch)
+
+
+def is_finished(folder: str | Path) -> bool:
+    """The stock Trainer writes its state last. A folder of ours that lacks it has lost it."""
+    return Path(folder, "trainer_state.json").is_file() or has_list(folder)
+
+
+def has_list(folder: str | Path) -> bool:
+    return Path(folder, _core.FILE_LIST_NAME).is_file()
 
 
 def list_files(folder: str) -> None:

@@ -218,6 +218,11 @@ def test_a_run_that_dies_in_a_callback_resumes(tmp_path):
     assert trained(tmp_path, resume="auto")._initial_global_step == 2
 
 
+def test_the_model_may_be_saved_into_a_checkpoint_again(tmp_path):
+    trained(tmp_path, max_steps=2).save_model(str(tmp_path / "checkpoint-2"))
+    assert tk.verify(tmp_path / "checkpoint-2")
+
+
 def test_a_subclass_may_add_to_the_folder(tmp_path):
     class Mine(Trainer):
         def _save_checkpoint(self, model, trial):
@@ -271,8 +276,9 @@ def test_a_trainable_weight_that_the_checkpoint_lacks_is_an_error(tmp_path):
 def test_half_a_stock_folder_is_passed_over_and_another_model_is_refused(tmp_path):
     trained(tmp_path, max_steps=4)
     (tmp_path / "checkpoint-4" / "trainer_state.json").unlink()
-    with pytest.raises(tk.CorruptError, match=r"trainer_state\.json"):
-        trained(tmp_path, resume="auto")
+    for resume in ("auto", tmp_path / "checkpoint-4"):
+        with pytest.raises(tk.CorruptError, match=r"trainer_state\.json"):
+            trained(tmp_path, resume=resume)
     (tmp_path / "checkpoint-4" / FILE_LIST).unlink()
     assert trained(tmp_path, resume="auto")._initial_global_step == 2
     with pytest.raises(tk.MismatchError, match="not those of this model"):
