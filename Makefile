@@ -111,6 +111,10 @@ endif
 test-gpu: $(PACKAGE)
 	$(RUN) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
 	TEST_DEVICE=cuda $(RUN) -m pytest -q tests/python/io/on_device.py tests/python/io/test_cuda.py
+ifndef WHEEL
+	TEST_DEVICE=cuda $(RUN) -m pytest -q -m 'not long' tests/python/plugins/test_lightning.py \
+		tests/python/plugins/test_transformers.py
+endif
 
 bench: $(PACKAGE)
 ifndef WHEEL
