@@ -9,8 +9,9 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 pip=(-m pip --disable-pip-version-check --quiet install --root-user-action=ignore)
 
+# Usage: smoke PYTHON_COMMAND...
 smoke() {
-  (cd "$(mktemp -d -p "$scratch")" && "$1" "$root/tests/release/smoke.py" "$root/tests/fixtures/dcp-v1")
+  (cd "$(mktemp -d -p "$scratch")" && "$@" "$root/tests/release/smoke.py" "$root/tests/fixtures/dcp-v1")
 }
 
 # Usage: install_and_run NAME PIP_ARGUMENT... In an environment of its own, which has no torch.
@@ -31,6 +32,17 @@ check_wheels() {
     [ -z "$outside" ] || { echo "The wheel needs $outside" >&2; return 1; }
   done
   .venv/bin/abi3audit --strict dist/*abi3*.whl
+}
+
+# The toolchain of `make wheel` holds a whole glibc 2.28, on which Python and the command can run.
+check_oldest_glibc() {
+  local libraries=$root/.venv-toolchain/x86_64-conda-linux-gnu/sysroot/lib64 bin=$scratch/glibc/bin
+  .venv-python3.12/bin/python -m venv --copies "$scratch/glibc"
+  "$bin/python" "${pip[@]}" --no-index --find-links dist tensorkeep
+  .venv/bin/patchelf --set-interpreter "$libraries/ld-2.28.so" "$bin"/{python,tensorkeep}
+  local old=(env "LD_LIBRARY_PATH=$libraries:$root/.venv-toolchain/lib" "$bin/python")
+  "${old[@]}" -c 'import platform; assert platform.libc_ver() == ("glibc", "2.28")'
+  smoke "${old[@]}"
 }
 
 check_sdist() {
@@ -61,7 +73,7 @@ check_oldest_torch() {
     tests/python/folders/test_dcp.py
 }
 
-[ $# -gt 0 ] || set -- wheels sdist git missing_library oldest_torch
+[ $# -gt 0 ] || set -- wheels oldest_glibc sdist git missing_library oldest_torch
 for check; do
   "check_$check"
   echo "$check: passed"
