@@ -123,10 +123,40 @@ def test_each_tensor_is_moved_once_and_from_one_thread(counters, path):
     value = [torch.rand(size).to(DEVICE) for size in sizes]
     counters.reset()
     assert peak_growth(lambda: tk.save(value, path)) < 128 * MIB
-    assert counters.downloaded_bytes == 4 * sum(sizes)
+    assert 0 <= counters.downloaded_bytes - 4 * sum(sizes) < 16 * len(sizes)  # For alignment.
     back = tk.load(path)
-    assert counters.uploads < len(sizes) + 16 and counters.from_other_threads == 0
+    assert counters.downloads < 32 and counters.uploads < 32 and counters.from_other_threads == 0
     assert torch.equal(back[500].cpu(), value[500].cpu())
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
+def test_many_small_tensors_of_every_size_and_layout(name, tmp_path):
+    def holder(seed):
+        torch.manual_seed(seed)
+        module = nn.Module()
+        for index in range(600):
+            dtype = (torch.uint8, torch.half, torch.bool, torch.double, torch.cfloat)[index % 5]
+            size = 300_000 if index % 23 == 0 else index
+            tensor = torch.randint(99, (index % 4, size)).to(dtype).to(DEVICE)
+            module.register_buffer(f"w{index}", (tensor, tensor.t(), tensor[:, ::3])[index % 3])
+        return module
+
+    source, target = holder(0), holder(1)
+    tk.save(source.state_dict(), tmp_path / name)
+    for device in ("cpu", DEVICE):
+        assert_equal(tk.load(tmp_path / name, device), source.state_dict())
+    tk.load_into(target, tmp_path / name)
+    assert_equal(target.state_dict(), source.state_dict())
+
+
+def test_a_checkpoint_notices_a_write_through_data():
+    module = nn.Sequential(nn.BatchNorm1d(200), nn.Linear(20, 30, dtype=torch.half)).to(DEVICE)
+    for tensor in module.state_dict().values():
+        checkpoint = tk.Checkpoint(module)
+        saved(checkpoint)
+        tensor.data.copy_(tensor.cpu() + 1)
+        with pytest.raises(tk.UnsavableError, match="have changed"):
+            saved(checkpoint)
 
 
 def test_memory_that_moves_is_followed_and_memory_that_is_freed_is_an_error():
