@@ -7,9 +7,11 @@ if(TENSORKEEP_COMMAND)
   add_executable(tensorkeep_cli main.cpp)
   set_target_properties(tensorkeep_cli PROPERTIES OUTPUT_NAME tensorkeep)
   # pip puts it in PREFIX/bin, from where only a path without Python's version always leads on.
+  # That path is not under lib, which `pip install --target` drops.
   # The libraries keep their names, so a copy of the command elsewhere can use the system's.
   if(SKBUILD AND CMAKE_SYSTEM_NAME STREQUAL Linux)
-    tensorkeep_bundle_libraries(tensorkeep_cli ${SKBUILD_DATA_DIR}/lib/tensorkeep ../lib/tensorkeep lib)
+    tensorkeep_bundle_libraries(
+      tensorkeep_cli ${SKBUILD_DATA_DIR}/libexec/tensorkeep ../libexec/tensorkeep lib)
   else()
     set_target_properties(tensorkeep_cli PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   endif()

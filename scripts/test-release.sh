@@ -27,7 +27,8 @@ check_wheels() {
     conda_environment ".venv-python$version" "python=$version" pip
     base_python=.venv-python$version/bin/python
     install_and_run "$version" --no-index --find-links "$root/dist" tensorkeep
-    outside=$(ldd "$scratch/$version"/{bin/tensorkeep,lib/python3.??/site-packages/tensorkeep/_core*.so} |
+    "$base_python" "${pip[@]}" --no-index --find-links dist --target "$scratch/$version/target" tensorkeep
+    outside=$(ldd "$scratch/$version"/{bin/tensorkeep,target/bin/tensorkeep,lib/python3.??/site-packages/tensorkeep/_core*.so} |
       grep -E 'lib(hwy|isal|xxhash|z|zstd|fmt)\.' | grep -v "=> $scratch" || true)
     [ -z "$outside" ] || { echo "The wheel needs $outside" >&2; return 1; }
   done
