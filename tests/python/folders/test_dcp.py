@@ -380,7 +380,8 @@ def test_metadata_is_checked(folder, change, message):
     ],
 )
 def test_stock_metadata_is_checked(folder, change, message):
-    metadata = stock.save(state(), checkpoint_id=folder)
+    stock.save(state(), checkpoint_id=folder)
+    metadata = stock.FileSystemReader(folder).read_metadata()
     metadata.storage_data = {
         k: dataclasses.replace(v, **change) for k, v in metadata.storage_data.items()
     }

@@ -86,7 +86,8 @@ def test_a_bucket(s3, url):
     assert tk.load(url, storage_options=s3.options).all()
 
 
-def test_one_copy_is_reused_until_it_is_released(tmp_path):
+def test_one_copy_is_reused_until_it_is_released(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_THREADS", "2")  # Each has buffers of its own.
     value, store = torch.rand(64 * MIB), tk.Store(tmp_path / "run")
     tk.save(value, tmp_path / "first.pt", background=True)
 

@@ -153,7 +153,7 @@ def test_restoring_shares_no_memory():
     step(model, optimizer)
     checkpoint = round_trip(tk.Checkpoint(model, optimizer=optimizer))
     before = tk.digest(checkpoint)
-    checkpoint.restore(nn.DataParallel(model), optimizer)
+    checkpoint.restore(nn.DataParallel(model).cpu(), optimizer)
     step(model, optimizer)
     assert tk.digest(checkpoint) == before
 

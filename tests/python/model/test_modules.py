@@ -190,7 +190,7 @@ class TestLoadInto:
                 target = mlp(1)
                 layers = nn.Sequential(*target)
                 tk.load_into(wrap_target(target), file_of(wrap_source(mlp()).state_dict()))
-                assert_same_weights(mlp(), layers)
+                assert_same_weights(mlp(), layers.cpu())  # DataParallel moves it to any GPU.
 
     def test_a_submodule_that_is_really_called_module(self):
         def make():
@@ -198,7 +198,7 @@ class TestLoadInto:
 
         source, target = make(), make()
         tk.load_into(target, file_of(nn.DataParallel(source).state_dict()))
-        assert_same_weights(source, target)
+        assert_same_weights(source.cpu(), target)
 
     def test_other_dtypes_and_strides(self):
         source = nn.Conv2d(64, 300, 9)

@@ -52,7 +52,7 @@ def test_a_lightning_trainer_resumes(tmp_path):
     _, halfway = fit("b", 2)
     resumed, last = fit("b", 4, halfway)
     zoo.assert_same(unbroken.state_dict(), resumed.state_dict())
-    zoo.assert_same(unbroken.state_dict(), Regression.load_from_checkpoint(last).state_dict())
+    assert_same_weights(unbroken, Regression.load_from_checkpoint(last))
     assert b".tensorkeep/checksums" in pathlib.Path(last).read_bytes()
 
 
@@ -88,7 +88,8 @@ def fitted(host, folder, epochs, ckpt_path=None, cfg=None, **options):
 
 
 def assert_same_weights(a, b):
-    zoo.assert_same(dict(a.state_dict()), dict(b.state_dict()))
+    """A Trainer leaves its model on the CPU, but a checkpoint loads onto the device that saved."""
+    zoo.assert_same(*({k: v.cpu() for k, v in model.state_dict().items()} for model in (a, b)))
 
 
 @HOSTS
@@ -213,6 +214,7 @@ def test_load_from_checkpoint_verifies_and_runs_no_code(host, tmp_path):
     path = pathlib.Path(trainer.checkpoint_callback.best_model_path)
     assert_same_weights(trainer.model, loaded := load_from_checkpoint(cls, path, cfg=3))
     assert loaded.hparams.cfg == 3
+    assert loaded.device.type == cls.load_from_checkpoint(path).device.type == DEVICE
     checkpoint = torch.load(path)
     flip_bit(path, path.read_bytes().index(trainer.model.linear.weight.detach().numpy().tobytes()))
     with pytest.raises(tk.CorruptError):
