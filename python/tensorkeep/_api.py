@@ -300,7 +300,8 @@ def restore(
         for path, holder, node in _saved_states.take_weights(file.root, targets):
             place = _devices.of_module(holder) if map_location is None else map_location
             weights[path] = FileWeights(node, policy, verify, materialize, place)
-        checkpoint: Checkpoint = materialize(file.root, policy, "cpu")
+        places = _saved_states.place_optimizer_states(file.root, targets)
+        checkpoint: Checkpoint = materialize(file.root, policy, "cpu", places=places)
         return checkpoint._restore_once(targets, rng, weights)
 
 

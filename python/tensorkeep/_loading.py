@@ -13,6 +13,8 @@ from tensorkeep._graph._reduce import capture
 from tensorkeep._trust._policy import Policy
 
 if TYPE_CHECKING:
+    from torch import device
+
     from tensorkeep._torch._devices import MapLocation
 
 
@@ -23,8 +25,9 @@ def materialize(
     *,
     mmap: bool = False,
     verify: bool = True,
+    places: Mapping[int, device] | None = None,
 ) -> Any:
-    return build(root, policy, map_location, Checkpoint._from_saved, mmap, verify)
+    return build(root, policy, map_location, Checkpoint._from_saved, mmap, verify, places)
 
 
 def require_loadable(

@@ -139,7 +139,7 @@ class TensorWatch:
         return not all(torch.equal(now, self._samples[kind]) for kind, now in samples.items())
 
     def _look(self) -> tuple[list[int | None], dict[object, Tensor]]:
-        """A number for each tensor, and where the core cannot read, a sample by device and dtype."""
+        """A number for each tensor, and samples by device and dtype where the core cannot read."""
         numbers = _core.fingerprints(self.tensors, describe_torch())
         samples = collections.defaultdict(list)
         for index in [index for index, number in enumerate(numbers) if number is None]:

@@ -159,6 +159,48 @@ def test_a_checkpoint_notices_a_write_through_data():
             saved(checkpoint)
 
 
+def adam_of(sizes, device, kind=torch.optim.Adam, dtype=None):
+    return kind([nn.Parameter(torch.rand(size, dtype=dtype).to(device)) for size in sizes])
+
+
+def save_stepped_adam(sizes, path):
+    optimizer = adam_of(sizes, "cpu")
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.rand_like(parameter)
+    optimizer.step()
+    tk.save(tk.Checkpoint(optimizer=optimizer, loss=torch.ones(())), path)
+    return optimizer.state_dict()
+
+
+@pytest.mark.parametrize("dtype", [torch.float, torch.bfloat16])
+def test_an_optimizer_is_restored_as_torch_would_load_it(dtype, path):
+    sizes = [(), *range(99), 5 * MIB]
+    ours, stock = (adam_of(sizes, DEVICE, dtype=dtype) for _ in range(2))
+    stock.load_state_dict(save_stepped_adam(sizes, path))
+    assert tk.restore(path, optimizer=ours).loss.is_cpu
+    for found, expected in zip(ours.state.values(), stock.state.values(), strict=True):
+        assert_equal(found, expected)
+        assert all(
+            (found[k].device, found[k].dtype) == (v.device, v.dtype) for k, v in expected.items()
+        )
+    with pytest.raises(tk.MismatchError):
+        tk.restore(path, optimizer=adam_of(sizes[1:], DEVICE))
+
+
+def test_an_optimizers_state_goes_straight_to_the_device_unless_it_is_offloaded(counters, path):
+    class Offloading(torch.optim.Adam):
+        def load_state_dict(self, state):
+            self.loaded = state
+
+    sizes = [10] * 200
+    save_stepped_adam(sizes, path)
+    for kind, uploads in ((torch.optim.Adam, 1), (Offloading, 0)):
+        optimizer = adam_of(sizes, DEVICE, kind)
+        counters.reset()
+        tk.restore(path, optimizer=optimizer)
+        assert counters.uploads == uploads
+
+
 def test_memory_that_moves_is_followed_and_memory_that_is_freed_is_an_error():
     expected = torch.rand(20 * MIB)
     tensor = expected.to(DEVICE)
