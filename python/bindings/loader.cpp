@@ -161,12 +161,6 @@ class Loader {
     return indices;
   }
 
-  std::vector<std::size_t> first_tensors() const {
-    std::vector<std::size_t> ids;
-    for (const StorageUse& use : uses_) ids.push_back(use.tensors.front()->id());
-    return ids;
-  }
-
   void fill(const nb::dict& destinations) const {
     std::vector<Delivery> deliveries;
     Items tensors;
@@ -258,7 +252,6 @@ void bind_loader(nb::module_& module) {
       .def("map_buffers", &Loader::map_buffers, "The bytes of each buffer that can be mapped.")
       .def("cpu_buffers", &Loader::cpu_buffers,
            "Those that torch needs on the CPU, such as a Checkpoint's random states.")
-      .def("first_tensors", &Loader::first_tensors, "For each buffer, the id of a tensor in it.")
       .def("fill", &Loader::fill, "destinations"_a,
            "By index. python/bindings/devices.hpp says what a destination is.")
       .def("build", &Loader::build, "buffers"_a, "hooks"_a);

@@ -286,7 +286,7 @@ def restore(
     """
     from tensorkeep._graph._weights import FileWeights
     from tensorkeep._torch import _devices
-    from tensorkeep._training import _holders, _saved_states
+    from tensorkeep._training import _holders, _restoring
 
     policy = Policy(trusted, imports=imports)
     targets = _holders.by_field(module, optimizer, scheduler, state)
@@ -297,11 +297,10 @@ def restore(
                 remedy="Read it with tk.load, or its weights with tk.load_into",
             )
         weights = {}
-        for path, holder, node in _saved_states.take_weights(file.root, targets):
+        for path, holder, node in _restoring.take_weights(file.root, targets):
             place = _devices.of_module(holder) if map_location is None else map_location
             weights[path] = FileWeights(node, policy, verify, materialize, place)
-        places = _saved_states.place_optimizer_states(file.root, targets)
-        checkpoint: Checkpoint = materialize(file.root, policy, "cpu", places=places)
+        checkpoint: Checkpoint = materialize(file.root, policy, "cpu")
         return checkpoint._restore_once(targets, rng, weights)
 
 

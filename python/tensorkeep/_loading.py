@@ -13,8 +13,6 @@ from tensorkeep._graph._reduce import capture
 from tensorkeep._trust._policy import Policy
 
 if TYPE_CHECKING:
-    from torch import device
-
     from tensorkeep._torch._devices import MapLocation
 
 
@@ -25,9 +23,8 @@ def materialize(
     *,
     mmap: bool = False,
     verify: bool = True,
-    places: Mapping[int, device] | None = None,
 ) -> Any:
-    return build(root, policy, map_location, Checkpoint._from_saved, mmap, verify, places)
+    return build(root, policy, map_location, Checkpoint._from_saved, mmap, verify)
 
 
 def require_loadable(

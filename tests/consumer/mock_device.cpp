@@ -6,7 +6,6 @@
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -122,15 +121,6 @@ at::Tensor& set_tensor(at::Tensor& self, const at::Tensor& source) {
                   source.strides());
 }
 
-at::Tensor cat(const at::ITensorListRef& tensors, std::int64_t dim) {
-  std::vector<at::Tensor> parts;
-  for (const at::Tensor& tensor : tensors) parts.push_back(on_host(tensor));
-  const at::Tensor whole = at::cat(parts, dim);
-  at::Tensor result = tensors.front().new_empty(whole.sizes());
-  on_host(result).copy_(whole);
-  return result;
-}
-
 void on_the_cpu(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
   at::native::cpu_fallback(operation, stack);
 }
@@ -151,7 +141,6 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("set_.source_Storage", set_storage);
   library.impl("set_.source_Storage_storage_offset", set_view);
   library.impl("set_.source_Tensor", set_tensor);
-  library.impl("cat", cat);
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_and_resize);
 }

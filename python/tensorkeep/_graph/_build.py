@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorkeep import _core
@@ -12,7 +12,7 @@ from tensorkeep._errors import FormatError, is_out_of_memory
 from tensorkeep._trust._policy import Policy
 
 if TYPE_CHECKING:
-    from torch import Tensor, device
+    from torch import Tensor
 
     from tensorkeep._torch._devices import MapLocation
 
@@ -26,7 +26,6 @@ def build(
     make_checkpoint: MakeCheckpoint,
     mmap: bool,
     verify: bool,
-    places: Mapping[int, device] | None,
 ) -> Any:
     loader = _core.Loader(root)
     # torch's classes count as imported wherever torch is installed.
@@ -38,7 +37,7 @@ def build(
     ):
         raise ModuleNotFoundError("the file holds tensors, so install torch", name="torch")
     hooks = Hooks(root, policy, map_location, make_checkpoint)
-    buffers = load_buffers(loader, map_location, mmap, verify, places) if has_torch else []
+    buffers = load_buffers(loader, map_location, mmap, verify) if has_torch else []
     if loader.has_arrays:
         from tensorkeep._graph._arrays import allocator_for
 

@@ -136,24 +136,22 @@ class TensorWatch:
         numbers, samples = self._look()
         if numbers != self._numbers or samples.keys() != self._samples.keys():
             return True
-        return not all(torch.equal(now, self._samples[kind]) for kind, now in samples.items())
+        return not all(torch.equal(now, self._samples[device]) for device, now in samples.items())
 
-    def _look(self) -> tuple[list[int | None], dict[object, Tensor]]:
-        """A number for each tensor, and samples by device and dtype where the core cannot read."""
+    def _look(self) -> tuple[list[int | None], dict[torch.device, Tensor]]:
+        """A number for each tensor, and one sample for each device that the core cannot read."""
         numbers = _core.fingerprints(self.tensors, describe_torch())
         samples = collections.defaultdict(list)
         for index in [index for index, number in enumerate(numbers) if number is None]:
             tensor = self.tensors[index]
             numbers[index] = 0 if is_lazy(tensor) or tensor.is_inference() else tensor._version
             if is_plain(tensor) and not tensor.is_meta:
-                samples[tensor.device, tensor.dtype].append(_sample_of(tensor))
-        return numbers, {
-            kind: torch.cat(parts).view(torch.uint8) for kind, parts in samples.items()
-        }
+                samples[tensor.device].append(_sample_of(tensor))
+        return numbers, {device: torch.cat(parts) for device, parts in samples.items()}
 
 
 def _sample_of(tensor: Tensor) -> Tensor:
     """As in bindings/fingerprints.cpp, which reads only the host's memory."""
     per_dimension = {0: 1, 1: 64, 2: 8}.get(sum(size > 1 for size in tensor.shape), 4)
     steps = tuple(slice(None, None, -(-size // per_dimension) or 1) for size in tensor.shape)
-    return tensor.detach()[steps].flatten()
+    return torch.cat([tensor.detach()[steps].flatten()]).view(torch.uint8)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 
@@ -40,17 +40,11 @@ def load_buffers(
     map_location: _devices.MapLocation,
     use_mmap: bool,
     verify: bool,
-    places: Mapping[int, torch.device] | None,
 ) -> list[torch.Tensor]:
-    """One filled tensor for each of the loader's buffers.
-
-    `places` has the devices of some tensors, by node id, in the place of `map_location`.
-    """
+    """One filled tensor for each of the loader's buffers."""
     _devices.require_real_tensors()
     layouts = loader.buffers()
-    fixed = {i: _devices.CPU for i in loader.cpu_buffers() if layouts[i].device == "cpu"}
-    if places:
-        fixed |= {i: places[n] for i, n in enumerate(loader.first_tensors()) if n in places}
+    stay_on_cpu = {index for index in loader.cpu_buffers() if layouts[index].device == "cpu"}
     remap = map_location if callable(map_location) else None
     devices = {layout: _devices.choose(layout.device, map_location) for layout in set(layouts)}
     mapped = loader.map_buffers() if use_mmap else None
@@ -59,7 +53,7 @@ def load_buffers(
     buffers = []
     destinations: dict[int, int | Target | None] = {}
     for index, layout in enumerate(layouts):
-        device = fixed.get(index, _devices.CPU if remap else devices[layout])
+        device = _devices.CPU if remap or index in stay_on_cpu else devices[layout]
         if mapped and mapped[index] and device.type == "cpu":
             raw = torch.frombuffer(mapped[index], dtype=torch.uint8)
             buffer = _view_as(raw.untyped_storage(), layout)
@@ -75,7 +69,7 @@ def load_buffers(
     loader.fill(destinations)
 
     for index, layout in enumerate(layouts if remap else ()):
-        if remap and index not in fixed:
+        if remap and index not in stay_on_cpu:
             moved = remap(buffers[index].untyped_storage(), layout.device)
             if moved is None:
                 buffers[index] = buffers[index].to(devices[layout])

@@ -1,8 +1,7 @@
 """The copies between a device and the core's staging buffers, which src/io/device.hpp describes.
 
 The buffers come from torch, which keeps pinned memory for reuse, and knows when a copy has let go
-of it. All the copies of one buffer are queued together, and waited for once. A buffer of many small
-tensors crosses the bus whole, since starting a transfer costs more than their bytes do.
+of it. All the copies of one buffer are queued together, and waited for once.
 """
 
 from __future__ import annotations
@@ -10,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,6 @@ from tensorkeep._errors import UnsavableError
 
 # They have streams and pinned memory, and take calls from any thread. MPS, for one, does not.
 _STREAMING = ("cuda", "xpu")
-_MANY_PIECES = 64
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -38,9 +36,7 @@ class Uploader:
     def __init__(self, targets: Sequence[Target]) -> None:
         self._targets = targets
         self._devices = {target.flat.device for target in targets}
-        self._waits = [_wait_for_stream(device) for device in self._devices]
         self._is_pinned = any(device.type in _STREAMING for device in self._devices)
-        self._has_casts = any(target.flat.dtype != target.dtype for target in targets)
         self._staged = _host_bytes(0, False)
 
     def reserve(self, size: int) -> int:
@@ -52,25 +48,15 @@ class Uploader:
     def send(self, pieces: Sequence[_core.StagedPiece]) -> None:
         self.wait()
         with torch.inference_mode():  # Only this mode can write to every kind of tensor.
-            places = [self._place(piece) for piece in pieces]
-            if len(pieces) >= _MANY_PIECES and len(self._devices) == 1 and not self._has_casts:
-                staged = self._staged.to(places[0].device, non_blocking=self._is_pinned)
-                torch._foreach_copy_(places, _split(staged, pieces))
-                return
-            for piece, place, part in zip(
-                pieces, places, _split(self._staged, pieces), strict=True
-            ):
-                values = part.view(self._targets[piece.storage].dtype)
+            for piece in pieces:
+                flat, dtype = self._targets[piece.storage]
+                values = self._staged[piece.at : piece.at + piece.size].view(dtype)
+                place = flat.narrow(0, piece.offset // dtype.itemsize, len(values))
                 place.copy_(values, non_blocking=self._is_pinned)
 
     def wait(self) -> None:
-        for wait in self._waits:
-            wait()
-
-    def _place(self, piece: _core.StagedPiece) -> Tensor:
-        flat, dtype = self._targets[piece.storage]
-        first, count = piece.offset // dtype.itemsize, piece.size // dtype.itemsize
-        return flat if count == flat.numel() else flat.narrow(0, first, count)
+        for device in self._devices:
+            _finish_queued_work(device)
 
 
 class Downloader:
@@ -79,12 +65,11 @@ class Downloader:
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)
         self._storages: list[tuple[torch.UntypedStorage, int]] = []
-        self._wait_for_caller = _wait_for_stream(self._device)
         self.takes_threads = self._device.type in _STREAMING
 
     def add(self, storage: torch.UntypedStorage) -> int:
         # The core's threads have other streams than the caller's.
-        self._wait_for_caller()
+        _finish_queued_work(self._device)
         self._storages.append((storage, storage.nbytes()))
         return len(self._storages) - 1
 
@@ -93,11 +78,9 @@ class Downloader:
             staged, read_from = _host_bytes(size, self.takes_threads), None
             # Again if another thread has moved the bytes meanwhile.
             while read_from != (addresses := [self._address(piece) for piece in pieces]):
-                if len(pieces) > 1:
-                    staged.copy_(self._packed(pieces, size), non_blocking=self.takes_threads)
-                else:
-                    self._copy(pieces[0], staged[: pieces[0].size])
-                _wait_for_stream(self._device)()
+                for piece in pieces:
+                    self._copy(piece, staged[piece.at : piece.at + piece.size])
+                _finish_queued_work(self._device)
                 read_from = addresses
         return staged
 
@@ -107,37 +90,15 @@ class Downloader:
             raise UnsavableError("a tensor's memory was freed or cut short while it was being read")
         return storage.data_ptr()
 
-    def _source(self, piece: _core.StagedPiece) -> Tensor:
-        """All of what the piece is a range of."""
+    def _copy(self, piece: _core.StagedPiece, out: Tensor) -> None:
         source = _empty(self._device, torch.uint8).set_(self._storages[piece.storage][0])
         for view in piece.views:
             source = _strided(source.contiguous().untyped_storage(), view)
-        return source
-
-    def _packed(self, pieces: Sequence[_core.StagedPiece], size: int) -> Tensor:
-        """A buffer of small pieces, which are never split, put together on the device."""
-        parts, ends = [], [*(piece.at for piece in pieces[1:]), size]
-        for piece, end in zip(pieces, ends, strict=True):
-            part = self._source(piece)
-            if piece.views:
-                part = part.contiguous().view(-1).view(torch.uint8)
-            parts.append(part if part.numel() == piece.size else part[: piece.size])
-            if gap := end - piece.at - piece.size:
-                parts.append(part.new_empty(gap))
-        return torch.cat(parts)
-
-    def _copy(self, piece: _core.StagedPiece, out: Tensor) -> None:
-        source = self._source(piece)
         words, done = out.view(source.dtype), 0
         for block in _blocks(source, piece.offset // source.itemsize, len(words)):
             place = words[done : done + block.numel()].view(block.shape)
             place.copy_(block.contiguous(), non_blocking=self.takes_threads)
             done += block.numel()
-
-
-def _split(staged: Tensor, pieces: Sequence[_core.StagedPiece]) -> tuple[Tensor, ...]:
-    """The bytes of each piece."""
-    return staged.tensor_split([at for p in pieces for at in (p.at, p.at + p.size)])[1::2]
 
 
 def _strided(storage: torch.UntypedStorage, view: _core.ByteView) -> Tensor:
@@ -173,11 +134,9 @@ def _host_bytes(size: int, is_pinned: bool) -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
-def _wait_for_stream(device: torch.device) -> Callable[[], None]:
-    """What waits for the stream that is now this thread's."""
-    if device.type not in _STREAMING:
-        return lambda: None
-    return getattr(torch, device.type).current_stream(device).synchronize  # type: ignore[no-any-return]
+def _finish_queued_work(device: torch.device) -> None:
+    if device.type in _STREAMING:
+        getattr(torch, device.type).current_stream(device).synchronize()
 
 
 def _selected(device: torch.device) -> Any:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tensorkeep import _core
-from tensorkeep._errors import MismatchError
 from tensorkeep._names import inherits
 
 # The key of a field, and then the keys and indices within it.
@@ -91,12 +90,6 @@ def state_of(value: Any, path: Path) -> Any:
         return adapt(value).state_dict()
     states = {key: state_of(entry, (*path, key)) for key, entry in entries.items()}
     return states if isinstance(value, Mapping) else list(states.values())
-
-
-def as_state_dict(saved: Any) -> Any:
-    if not isinstance(saved, Mapping) or not set(map(type, saved)) <= {str}:
-        raise MismatchError("what was saved is not a state dict")
-    return saved
 
 
 def label(path: Path) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -56,12 +56,10 @@ class Restore:
             with _naming(path):
                 _check_kind(_holders.kind_of(holder), notes.get("kinds", {}).get(label(path)))
                 if isinstance(holder, nn.Module):
-                    source = (weights or {}).get(path) or LoadedWeights(
-                        _holders.as_state_dict(saved)
-                    )
+                    source = (weights or {}).get(path) or LoadedWeights(_as_state_dict(saved))
                     self._add_module(holder, source, path == (MODULE,) and notes.get("frozen"))
                 elif _holders.optimizer_in(holder):
-                    _check_optimizer(holder, _holders.as_state_dict(saved))
+                    _check_optimizer(holder, _as_state_dict(saved))
                     self._optimizers.append((holder, saved))
                 else:
                     self._others.append((path, holder, saved))
@@ -113,6 +111,23 @@ class Restore:
         self._fills.append(fill)
 
 
+def take_weights(
+    root: _core.Node, targets: Mapping[str, Any]
+) -> Iterator[tuple[Path, nn.Module, _core.Node]]:
+    """Move the modules' state dicts out of a file's Checkpoint, and drop what is not asked for."""
+    named = _children(root.get(STATE))
+    _drop(_children(root), targets, _core.CHECKPOINT_STATES)
+    _drop(named, targets.get(STATE, ()), named)
+    for field, value in targets.items():
+        for path, holder in _holders.walk(value, (field,)):
+            node: _core.Node | None = root
+            for key in path:
+                node = _children(node).get(key)
+            if isinstance(holder, nn.Module) and node is not None and node.kind == "dict":
+                state = _core.take_out(node)
+                yield path, holder, _core.plain_values(state, _as_state_dict(_children(state)))
+
+
 def adopt_dtypes(module: nn.Module, saved: Mapping[str, Any], unsaved: Mapping[str, Any]) -> None:
     """Give the floats that a constructor left at the default dtype the ones that were saved.
 
@@ -149,6 +164,24 @@ def _pair_up(targets: Any, saved: Any, path: Path = ()) -> Iterator[tuple[Path, 
 def _put_back(adapter: Any, state: Any) -> None:
     with contextlib.suppress(*_REFUSALS):  # The error that led here is the one to report.
         adapter.load_state_dict(state)
+
+
+def _drop(nodes: Mapping[Any, _core.Node], wanted: Collection[str], among: Collection[str]) -> None:
+    for name in among:
+        if name in nodes and name not in wanted:
+            _core.take_out(nodes[name])
+
+
+def _children(node: _core.Node | None) -> dict[Any, _core.Node]:
+    if node is None:
+        return {}
+    return dict(enumerate(node.items)) | {key.scalar: value for key, value in node.pairs}
+
+
+def _as_state_dict(saved: Any) -> Any:
+    if not isinstance(saved, Mapping) or not set(map(type, saved)) <= {str}:
+        raise MismatchError("what was saved is not a state dict")
+    return saved
 
 
 def _check_kind(own: str | None, saved: str | None) -> None:

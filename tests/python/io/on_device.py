@@ -123,9 +123,9 @@ def test_each_tensor_is_moved_once_and_from_one_thread(counters, path):
     value = [torch.rand(size).to(DEVICE) for size in sizes]
     counters.reset()
     assert peak_growth(lambda: tk.save(value, path)) < 128 * MIB
-    assert 0 <= counters.downloaded_bytes - 4 * sum(sizes) < 16 * len(sizes)  # For alignment.
+    assert counters.downloaded_bytes == 4 * sum(sizes)
     back = tk.load(path)
-    assert counters.downloads < 32 and counters.uploads < 32 and counters.from_other_threads == 0
+    assert counters.uploads < len(sizes) + 16 and counters.from_other_threads == 0
     assert torch.equal(back[500].cpu(), value[500].cpu())
 
 
@@ -159,8 +159,10 @@ def test_a_checkpoint_notices_a_write_through_data():
             saved(checkpoint)
 
 
-def adam_of(sizes, device, kind=torch.optim.Adam, dtype=None):
-    return kind([nn.Parameter(torch.rand(size, dtype=dtype).to(device)) for size in sizes])
+def adam_of(sizes, device, dtype=None):
+    return torch.optim.Adam(
+        [nn.Parameter(torch.rand(size, dtype=dtype).to(device)) for size in sizes]
+    )
 
 
 def save_stepped_adam(sizes, path):
@@ -185,20 +187,6 @@ def test_an_optimizer_is_restored_as_torch_would_load_it(dtype, path):
         )
     with pytest.raises(tk.MismatchError):
         tk.restore(path, optimizer=adam_of(sizes[1:], DEVICE))
-
-
-def test_an_optimizers_state_goes_straight_to_the_device_unless_it_is_offloaded(counters, path):
-    class Offloading(torch.optim.Adam):
-        def load_state_dict(self, state):
-            self.loaded = state
-
-    sizes = [10] * 200
-    save_stepped_adam(sizes, path)
-    for kind, uploads in ((torch.optim.Adam, 1), (Offloading, 0)):
-        optimizer = adam_of(sizes, DEVICE, kind)
-        counters.reset()
-        tk.restore(path, optimizer=optimizer)
-        assert counters.uploads == uploads
 
 
 def test_memory_that_moves_is_followed_and_memory_that_is_freed_is_an_error():
