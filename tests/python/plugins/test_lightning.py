@@ -52,7 +52,9 @@ def test_a_lightning_trainer_resumes(tmp_path):
     _, halfway = fit("b", 2)
     resumed, last = fit("b", 4, halfway)
     zoo.assert_same(unbroken.state_dict(), resumed.state_dict())
-    assert_same_weights(unbroken, Regression.load_from_checkpoint(last))
+    # A Trainer leaves its model on the CPU, but a checkpoint loads onto the device that saved it.
+    loaded = Regression.load_from_checkpoint(last).cpu()
+    zoo.assert_same(unbroken.state_dict(), loaded.state_dict())
     assert b".tensorkeep/checksums" in pathlib.Path(last).read_bytes()
 
 
@@ -88,8 +90,7 @@ def fitted(host, folder, epochs, ckpt_path=None, cfg=None, **options):
 
 
 def assert_same_weights(a, b):
-    """A Trainer leaves its model on the CPU, but a checkpoint loads onto the device that saved."""
-    zoo.assert_same(*({k: v.cpu() for k, v in model.state_dict().items()} for model in (a, b)))
+    zoo.assert_same(dict(a.state_dict()), dict(b.state_dict()))
 
 
 @HOSTS
@@ -149,7 +150,7 @@ def test_a_store_keeps_the_best_and_the_latest_and_resumes(host, tmp_path):
     callback = resumed.checkpoint_callback
     assert callback.store.metrics() == {4: {"score": 1}, 8: {"score": 2}, 12: {"score": 7}}
     assert_same_weights(fitted(host, tmp_path, 6).model, resumed.model)
-    best = load_from_checkpoint(module_of(host), callback.best_model_path)
+    best = load_from_checkpoint(module_of(host), callback.best_model_path).cpu()
     assert_same_weights(fitted(host, tmp_path, 2).model, best)
     resumed.predict(dataloaders=[], ckpt_path="best")
     assert_same_weights(resumed.model, best)
@@ -212,9 +213,10 @@ def test_what_could_not_be_resumed_is_reported_at_the_first_save(tmp_path):
 def test_load_from_checkpoint_verifies_and_runs_no_code(host, tmp_path):
     trainer, cls = fitted(host, tmp_path, 1), module_of(host)
     path = pathlib.Path(trainer.checkpoint_callback.best_model_path)
-    assert_same_weights(trainer.model, loaded := load_from_checkpoint(cls, path, cfg=3))
+    loaded = load_from_checkpoint(cls, path, cfg=3)
     assert loaded.hparams.cfg == 3
     assert loaded.device.type == cls.load_from_checkpoint(path).device.type == DEVICE
+    assert_same_weights(trainer.model, loaded.cpu())
     checkpoint = torch.load(path)
     flip_bit(path, path.read_bytes().index(trainer.model.linear.weight.detach().numpy().tobytes()))
     with pytest.raises(tk.CorruptError):
