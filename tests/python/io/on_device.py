@@ -159,26 +159,21 @@ def test_a_checkpoint_notices_a_write_through_data():
             saved(checkpoint)
 
 
-def adam_of(sizes, device, dtype=None):
-    return torch.optim.Adam(
-        [nn.Parameter(torch.rand(size, dtype=dtype).to(device)) for size in sizes]
-    )
-
-
-def save_stepped_adam(sizes, path):
-    optimizer = adam_of(sizes, "cpu")
-    for parameter in optimizer.param_groups[0]["params"]:
-        parameter.grad = torch.rand_like(parameter)
-    optimizer.step()
-    tk.save(tk.Checkpoint(optimizer=optimizer, loss=torch.ones(())), path)
-    return optimizer.state_dict()
-
-
 @pytest.mark.parametrize("dtype", [torch.float, torch.bfloat16])
 def test_an_optimizer_is_restored_as_torch_would_load_it(dtype, path):
+    def adam_of(sizes, device, dtype=None):
+        tensors = [torch.rand(size, dtype=dtype).to(device) for size in sizes]
+        return torch.optim.Adam(map(nn.Parameter, tensors))
+
     sizes = [(), *range(99), 5 * MIB]
-    ours, stock = (adam_of(sizes, DEVICE, dtype=dtype) for _ in range(2))
-    stock.load_state_dict(save_stepped_adam(sizes, path))
+    stepped = adam_of(sizes, "cpu")
+    for parameter in stepped.param_groups[0]["params"]:
+        parameter.grad = torch.rand_like(parameter)
+    stepped.step()
+    tk.save(tk.Checkpoint(optimizer=stepped, loss=torch.ones(())), path)
+
+    ours, stock = (adam_of(sizes, DEVICE, dtype) for _ in range(2))
+    stock.load_state_dict(stepped.state_dict())
     assert tk.restore(path, optimizer=ours).loss.is_cpu
     for found, expected in zip(ours.state.values(), stock.state.values(), strict=True):
         assert_equal(found, expected)
